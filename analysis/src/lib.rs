@@ -1,0 +1,1 @@
+//! Turns decoded Intel Processor Trace flow into profiles, tables and reports.

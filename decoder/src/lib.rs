@@ -1,0 +1,1 @@
+//! Decodes Intel Processor Trace recordings into the exact flow of blocks.

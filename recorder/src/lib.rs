@@ -1,0 +1,1 @@
+//! Records a program with Intel Processor Trace, or in software where there is none.

@@ -1,0 +1,3 @@
+//! The `ptprof` command.
+
+fn main() {}
