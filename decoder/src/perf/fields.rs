@@ -1,0 +1,40 @@
+//! Reads little-endian fields from untrusted bytes.
+
+use std::ffi::OsString;
+
+/// A cursor over bytes. Every read gives `None` when too few are left.
+#[derive(Clone, Copy)]
+pub(crate) struct Fields<'a>(pub &'a [u8]);
+
+impl<'a> Fields<'a> {
+    pub fn bytes(&mut self, length: usize) -> Option<&'a [u8]> {
+        let (head, rest) = self.0.split_at_checked(length)?;
+        self.0 = rest;
+        Some(head)
+    }
+
+    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (head, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*head)
+    }
+
+    pub fn u32(&mut self) -> Option<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    pub fn u64(&mut self) -> Option<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    /// Bytes after a `u32` length.
+    pub fn counted(&mut self) -> Option<&'a [u8]> {
+        let length = self.u32()?;
+        self.bytes(length as usize)
+    }
+}
+
+/// A Linux path or argument, which may be any bytes.
+pub(crate) fn os_string(bytes: &[u8]) -> OsString {
+    <OsString as std::os::unix::ffi::OsStringExt>::from_vec(bytes.to_vec())
+}
