@@ -1,0 +1,129 @@
+//! What `/proc` tells about another process.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+/// perf's name for a mapping of no file.
+pub(crate) const ANONYMOUS: &str = "//anon";
+pub(crate) const VDSO: &str = "[vdso]";
+
+/// A range of a process's memory.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Mapping {
+    pub start: u64,
+    pub length: u64,
+    /// In the file.
+    pub offset: u64,
+    /// `PROT_*` bits.
+    pub prot: u32,
+    /// `MAP_SHARED` or `MAP_PRIVATE`, and perhaps other `MAP_*` bits.
+    pub flags: u32,
+    /// As the kernel names it; [`ANONYMOUS`] if it does not.
+    pub path: PathBuf,
+    pub dev: u64,
+    /// 0 if there is no file.
+    pub inode: u64,
+}
+
+impl Mapping {
+    pub fn range(&self) -> Range<u64> {
+        self.start..self.start.saturating_add(self.length)
+    }
+
+    pub fn is_executable(&self) -> bool {
+        self.prot & libc::PROT_EXEC as u32 != 0
+    }
+
+    /// Whether its bytes can change without a system call.
+    pub fn is_volatile(&self) -> bool {
+        self.prot & libc::PROT_WRITE as u32 != 0 || self.flags & libc::MAP_SHARED as u32 != 0
+    }
+
+    /// Parses a line of `/proc/PID/maps`.
+    fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.splitn(6, |&byte| byte == b' ');
+        let mut text = || std::str::from_utf8(fields.next()?).ok();
+        let hex = |text| u64::from_str_radix(text, 16).ok();
+        let (start, end) = text()?.split_once('-')?;
+        let &[read, write, execute, sharing] = text()?.as_bytes() else { return None };
+        let offset = hex(text()?)?;
+        let (major, minor) = text()?.split_once(':')?;
+        let inode = text()?.parse().ok()?;
+        let path = OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start());
+        let bit = |letter, bit| if letter == b'-' { 0 } else { bit as u32 };
+        Some(Mapping {
+            start: hex(start)?,
+            length: hex(end)?.checked_sub(hex(start)?)?,
+            offset,
+            prot: bit(read, libc::PROT_READ)
+                | bit(write, libc::PROT_WRITE)
+                | bit(execute, libc::PROT_EXEC),
+            flags: if sharing == b's' { libc::MAP_SHARED } else { libc::MAP_PRIVATE } as u32,
+            path: if path.is_empty() { ANONYMOUS.into() } else { path.into() },
+            dev: libc::makedev(hex(major)? as u32, hex(minor)? as u32),
+            inode,
+        })
+    }
+}
+
+/// All mappings of the process that has this thread, by address.
+pub(crate) fn mappings(tid: u32) -> io::Result<Vec<Mapping>> {
+    let text = fs::read(format!("/proc/{tid}/maps"))?;
+    Ok(text.split(|&byte| byte == b'\n').filter_map(Mapping::parse).collect())
+}
+
+/// Copies memory of the process that has this thread, whatever its protection.
+pub(crate) fn read_memory(tid: u32, range: Range<u64>) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; (range.end - range.start) as usize];
+    File::open(format!("/proc/{tid}/mem"))?.read_exact_at(&mut bytes, range.start)?;
+    Ok(bytes)
+}
+
+/// The value of a line of `/proc/PID/status`.
+pub(crate) fn status_field(tid: u32, name: &str) -> Option<String> {
+    let status = fs::read(format!("/proc/{tid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    Some(value.trim().to_owned())
+}
+
+/// Where this process finds an absolute path of another mount namespace.
+pub(crate) fn seen_from(tid: u32, path: &Path) -> PathBuf {
+    Path::new(&format!("/proc/{tid}/root")).join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// Opens a path for reading unless it is a device, a FIFO or the like.
+pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
+    let not_regular = || io::Error::other("not a regular file");
+    if !fs::metadata(path)?.is_file() {
+        return Err(not_regular());
+    }
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    if file.metadata()?.is_file() { Ok(file) } else { Err(not_regular()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_keeps_its_spaces_and_bytes() {
+        let mapping = Mapping::parse(b"1000-3000 r-xp 00002000 fe:01 77     /a b/\xff").unwrap();
+        let path = OsStr::from_bytes(b"/a b/\xff").into();
+        let (start, length, offset, dev) = (0x1000, 0x2000, 0x2000, libc::makedev(0xfe, 1));
+        let expected = Mapping { start, length, offset, prot: 5, flags: 2, path, dev, inode: 77 };
+        assert_eq!(mapping, expected);
+    }
+
+    #[test]
+    fn a_mapping_without_a_name_is_anonymous() {
+        let mapping = Mapping::parse(b"1000-2000 rwxp 00000000 00:00 0 ").unwrap();
+        assert_eq!(mapping.path.as_os_str(), ANONYMOUS);
+        assert!(mapping.is_volatile() && mapping.is_executable());
+    }
+}

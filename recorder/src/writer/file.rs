@@ -1,0 +1,100 @@
+//! The recording on disk: replacing the previous one, and staying usable whatever happens.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use ptprof_decoder::perf::layout::DATA_SIZE_OFFSET;
+use tempfile::TempPath;
+
+use crate::error::checked;
+
+/// A perf.data file that only grows by whole records.
+pub(super) struct RecordingFile {
+    file: File,
+    path: PathBuf,
+    /// Its name until it takes the place of the previous recording.
+    temporary: Option<TempPath>,
+    data_offset: u64,
+    size: u64,
+}
+
+impl RecordingFile {
+    /// Starts a file with mode 0600 beside `path`. `head` is all that precedes the records.
+    pub fn create(path: &Path, head: &[u8]) -> io::Result<Self> {
+        crate::signals::survive_file_size_limit();
+        // Follow a link, and never rename a device such as /dev/null.
+        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        if fs::metadata(&path).is_ok_and(|metadata| !metadata.is_file()) {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let folder = path.parent().unwrap_or(Path::new("/"));
+        let temporary = tempfile::Builder::new().prefix(".ptprof-").tempfile_in(folder);
+        // tempfile's message would name the temporary file.
+        let (file, temporary) = temporary.map_err(|error| error.kind())?.into_parts();
+        file.write_all_at(head, 0)?;
+        let size = head.len() as u64;
+        Ok(RecordingFile { file, path, temporary: Some(temporary), data_offset: size, size })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Moves the previous recording to `FILE.old` and takes its name, once.
+    pub fn install(&mut self) -> io::Result<()> {
+        let Some(temporary) = self.temporary.take() else { return Ok(()) };
+        let mut old = self.path.clone().into_os_string();
+        old.push(".old");
+        match fs::rename(&self.path, old) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(temporary.persist(&self.path)?),
+        }
+    }
+
+    /// Appends all of `pieces` or nothing. The header counts them only once they are written, so
+    /// a killed recorder leaves a valid file.
+    pub fn append(&mut self, pieces: &[&[u8]]) -> io::Result<()> {
+        let mut end = self.size;
+        let mut write = || {
+            for piece in pieces {
+                self.file.write_all_at(piece, end)?;
+                end += piece.len() as u64;
+            }
+            self.file.write_all_at(&(end - self.data_offset).to_le_bytes(), DATA_SIZE_OFFSET as u64)
+        };
+        match write() {
+            Ok(()) => self.size = end,
+            Err(error) => {
+                // Readers stop at the header's size anyway; this frees room for the last record.
+                let _ = self.file.set_len(self.size);
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// How many more bytes may be written, leaving the disk a margin for the program and others.
+    pub fn room_on_disk(&self) -> u64 {
+        const MARGIN: u64 = 256 << 20;
+        // SAFETY: all zeros is a valid `statvfs`, which the call fills in.
+        let (result, disk) = unsafe {
+            let mut disk: libc::statvfs = std::mem::zeroed();
+            (checked(libc::fstatvfs(self.file.as_raw_fd(), &mut disk)), disk)
+        };
+        if result.is_err() || disk.f_blocks == 0 {
+            return u64::MAX;
+        }
+        let available = disk.f_bavail.saturating_mul(disk.f_frsize);
+        available.saturating_sub(MARGIN.min(available.saturating_add(self.size) / 10))
+    }
+
+    /// Reports write errors that the file system kept until now, as NFS does.
+    pub fn close(self) -> io::Result<()> {
+        use std::os::fd::IntoRawFd;
+        // SAFETY: the descriptor is owned, and not used again.
+        checked(unsafe { libc::close(self.file.into_raw_fd()) }).map(drop)
+    }
+}

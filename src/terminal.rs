@@ -1,0 +1,55 @@
+//! Messages and progress, on standard error. Progress shows only on a terminal.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+
+/// Prints one line. Control characters, which may come from a recording, are escaped.
+pub fn say(message: impl Display) {
+    let mut line = String::from("ptprof: ");
+    for character in message.to_string().chars() {
+        if character.is_control() {
+            line.extend(character.escape_default());
+        } else {
+            line.push(character);
+        }
+    }
+    line.push('\n');
+    // There is nowhere left to report a failure of standard error.
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// Shows how many bytes of a job are done, and leaves nothing behind.
+pub struct Meter(ProgressBar);
+
+impl Meter {
+    /// Shorter jobs are never drawn.
+    const DELAY: Duration = Duration::from_millis(500);
+
+    /// `total` is `None` when the end is not known.
+    pub fn new(label: &'static str, total: Option<u64>) -> Self {
+        let template = match total {
+            Some(_) => "ptprof: {msg} {wide_bar} {percent:>3}% ({eta} left)",
+            None => "ptprof: {msg} {binary_bytes} ({elapsed})",
+        };
+        let bar = ProgressBar::with_draw_target(total, ProgressDrawTarget::stderr_with_hz(5))
+            .with_style(ProgressStyle::with_template(template).expect("the template is valid"))
+            .with_message(label)
+            .with_finish(ProgressFinish::AndClear);
+        Meter(bar)
+    }
+
+    /// `done` bytes are done in all.
+    pub fn set(&self, done: u64) {
+        if self.0.elapsed() >= Self::DELAY {
+            self.0.set_position(done);
+        }
+    }
+
+    /// Prints one line above the meter.
+    pub fn say(&self, message: impl Display) {
+        if self.0.position() == 0 { say(message) } else { self.0.suspend(|| say(message)) }
+    }
+}

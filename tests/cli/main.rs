@@ -1,0 +1,5 @@
+//! End-to-end tests of the `ptprof` command, one module for each topic. They share a binary to
+//! save link time.
+
+mod record;
+mod support;
