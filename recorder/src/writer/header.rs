@@ -61,7 +61,9 @@ impl Header {
     /// The fields that end each of the kernel's records.
     pub fn sample_type(&self) -> u64 {
         let when = |condition, bit| if condition { bit } else { 0 };
+        // perf adds events of its own while it decodes, and then needs an id in each record.
         sample::IP
+            | sample::IDENTIFIER
             | sample::TID
             | when(self.clock.is_some(), sample::TIME)
             | when(self.is_per_cpu, sample::CPU)
@@ -83,14 +85,14 @@ impl Header {
             | attr_flag::SAMPLE_ID_ALL
             | if self.traces_kernel { 0 } else { attr_flag::EXCLUDE_KERNEL }
             | if self.is_per_cpu { attr_flag::CONTEXT_SWITCH } else { 0 };
-        let (event_id, sample_period, read_format) = (1, 1, 0);
+        let (sample_period, read_format) = (1, 0);
         let words: [&[u64]; 8] = [
             &[u64::from_le_bytes(layout::MAGIC), id_offset, ENTRY_SIZE],
             &[attr_offset, ENTRY_SIZE, attr_offset + ENTRY_SIZE, 0],
             // No event types, and no features: they would follow the data, so a killed recorder
             // could not write them.
             &[0; 6],
-            &[event_id],
+            &[super::EVENT_ID],
             &[ATTR_SIZE << 32 | PMU_TYPE, self.config, sample_period],
             &[self.sample_type(), read_format, flags],
             &[0; 10],

@@ -28,6 +28,9 @@ use crate::procfs::Mapping;
 /// perf's stand-in for the kernel where a record needs a process.
 pub(crate) const KERNEL_PID: u32 = u32::MAX;
 
+/// The id of the one event that a recording describes, which ends each kernel record.
+pub(crate) const EVENT_ID: u64 = 1;
+
 /// Small records are gathered up to this size, and objects copied in pieces of it.
 const BATCH_SIZE: usize = 1 << 20;
 /// Kept free below the size limit for the last record.
@@ -184,7 +187,7 @@ impl Writer {
         let record = record.u32(pid).u32(tid);
         let record = if self.has_time { record.u64(time_ns) } else { record };
         let record = if self.has_cpu { record.u64(0) } else { record };
-        self.records(&record.finish());
+        self.records(&record.u64(EVENT_ID).finish());
     }
 
     /// Appends whole packets to a stream. `reference_tsc` is a TSC value from about their end.
