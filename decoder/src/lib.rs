@@ -1,5 +1,29 @@
 //! Decodes Intel Processor Trace recordings into the exact flow of blocks.
 
+mod bytes;
+pub mod code;
+pub mod config;
+pub mod error;
+pub mod jitdump;
+pub mod limits;
+pub mod packet;
 pub mod perf;
+pub mod recording;
+mod scanner;
+pub mod schedule;
+pub mod stream;
+mod tasks;
+pub mod time;
 
+pub use code::{
+    Code, CodeAddress, Mapping, MissingCode, Object, ObjectId, ObjectKind, Space, SpaceId,
+    Unavailable, Validity,
+};
+pub use config::{AddressFilter, Cpu, TraceConfig, TscConversion};
+pub use error::{Defect, Error};
+pub use packet::{Ip, ItemBlock, Packet, PacketError, Packets, find_psb};
 pub use perf::{Backend, Extension, FORMAT_VERSION, FileIdentity, NamesKind};
+pub use recording::{Info, OpenOptions, Recording, Thread, ThreadId};
+pub use schedule::Slice;
+pub use stream::{Buffer, Loss, Stream, Turn};
+pub use time::Timer;

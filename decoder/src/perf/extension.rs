@@ -29,7 +29,7 @@ const NAMES: u32 = 6;
 const END: u32 = 7;
 
 /// What made a recording.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Backend {
     /// ptprof, with Intel PT.
     Hardware = 0,
@@ -38,6 +38,7 @@ pub enum Backend {
     /// `ptprof import`, from a raw stream.
     Imported = 2,
     /// `perf record`.
+    #[default]
     Perf = 3,
 }
 

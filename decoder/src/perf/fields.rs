@@ -19,12 +19,23 @@ impl<'a> Fields<'a> {
         Some(*head)
     }
 
+    pub fn u16(&mut self) -> Option<u16> {
+        self.array().map(u16::from_le_bytes)
+    }
+
     pub fn u32(&mut self) -> Option<u32> {
         self.array().map(u32::from_le_bytes)
     }
 
     pub fn u64(&mut self) -> Option<u64> {
         self.array().map(u64::from_le_bytes)
+    }
+
+    /// Bytes up to a NUL, which is skipped, or to the end.
+    pub fn string(&mut self) -> &'a [u8] {
+        let (text, rest) = self.0.split_at(memchr::memchr(0, self.0).unwrap_or(self.0.len()));
+        self.0 = rest.get(1..).unwrap_or_default();
+        text
     }
 
     /// Bytes after a `u32` length.

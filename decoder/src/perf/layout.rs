@@ -151,6 +151,10 @@ pub mod aux_flag {
 pub mod feature {
     /// The build id of each mapped file.
     pub const BUILD_ID: u32 = 2;
+    /// The machine's name.
+    pub const HOSTNAME: u32 = 3;
+    /// The kernel's release.
+    pub const OSRELEASE: u32 = 4;
     /// The architecture's name.
     pub const ARCH: u32 = 6;
     /// A string such as `GenuineIntel,6,94,3`.
