@@ -4,7 +4,10 @@
 //! that ran.
 
 mod clock;
+mod doctor;
 mod error;
+mod hardware;
+mod import;
 mod jit;
 mod launch;
 mod options;
@@ -13,10 +16,13 @@ mod signals;
 mod software;
 mod writer;
 
+pub use doctor::{Diagnosis, Finding, diagnose};
 pub use error::Error;
+use hardware::Failure;
+pub use import::{Import, import};
 pub use options::{BackendChoice, HardwareOptions, Options, Outcome, Output, Progress, Target};
 
-/// Records `target` until it ends.
+/// Records `target` until it ends. Left to choose a backend, it says which it took and why.
 ///
 /// Meanwhile it handles the process's SIGINT, SIGTERM, SIGHUP and SIGQUIT and reaps its children,
 /// so a process makes one recording at a time.
@@ -25,8 +31,38 @@ pub fn record(
     options: &Options,
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Outcome, Error> {
-    match target {
-        Target::Command(command) => software::record(&command, &options.output, progress),
-        Target::Process { .. } => Err(Error::Refused("--pid needs Intel PT".into())),
+    let mut why_software = None;
+    if options.backend != BackendChoice::Software {
+        match hardware::record(&target, options, progress) {
+            Err(Failure::Unavailable(problem)) => why_software = Some(problem),
+            Err(Failure::Error(error)) => return Err(error),
+            Ok(outcome) => {
+                if options.backend == BackendChoice::Auto {
+                    progress(Progress::Notice("recorded with Intel PT, which this machine has"));
+                }
+                return Ok(outcome);
+            }
+        }
     }
+    let needs_hardware = match (&target, options.backend) {
+        (Target::Process { .. }, _) => Some("--pid"),
+        (_, BackendChoice::Hardware) => Some("--backend hardware"),
+        _ => options.hardware.first_given(),
+    };
+    let (Target::Command(command), None) = (&target, needs_hardware) else {
+        let option = needs_hardware.unwrap_or_default();
+        return Err(match why_software {
+            Some(problem) if problem.fix().is_some() => problem.into(),
+            Some(problem) => Error::Refused(format!("{problem}: record without {option}")),
+            None => {
+                Error::Refused(format!("{option} needs Intel PT: leave out --backend software"))
+            }
+        });
+    };
+    let outcome = software::record(command, &options.output, progress)?;
+    if let Some(problem) = why_software {
+        let fix = problem.fix().map(|fix| format!("; for Intel PT, {fix}")).unwrap_or_default();
+        progress(Progress::Notice(&format!("recorded in software, because {problem}{fix}")));
+    }
+    Ok(outcome)
 }

@@ -71,6 +71,21 @@ pub struct HardwareOptions {
     pub no_throttle: bool,
 }
 
+impl HardwareOptions {
+    /// The command-line name of a setting that is not at its default.
+    pub(crate) fn first_given(&self) -> Option<&'static str> {
+        let settings = [
+            (self.snapshot, "--snapshot"),
+            (!self.filters.is_empty(), "--filter"),
+            (self.cycles, "--cycles"),
+            (self.kernel, "--kernel"),
+            (self.buffer_size.is_some(), "--buffer-size"),
+            (self.no_throttle, "--no-throttle"),
+        ];
+        settings.into_iter().find_map(|(is_given, name)| is_given.then_some(name))
+    }
+}
+
 /// How to record.
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -80,6 +95,8 @@ pub struct Options {
     pub backend: BackendChoice,
     /// Anything but the default rules out the software recorder.
     pub hardware: HardwareOptions,
+    /// Turns a symbol into the name by which [`HardwareOptions::filters`] may also refer to it.
+    pub demangle: fn(&str) -> String,
 }
 
 /// News from a recording under way.

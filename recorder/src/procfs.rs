@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 /// perf's name for a mapping of no file.
 pub(crate) const ANONYMOUS: &str = "//anon";
@@ -90,6 +91,57 @@ pub(crate) fn status_field(tid: u32, name: &str) -> Option<String> {
     let status = String::from_utf8_lossy(&status);
     let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
     Some(value.trim().to_owned())
+}
+
+/// The threads of a process.
+pub(crate) fn threads(pid: u32) -> io::Result<Vec<u32>> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task"))?.flatten();
+    Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+}
+
+/// Whether any page of a private mapping of a file has been written to.
+pub(crate) fn has_private_pages(tid: u32, range: Range<u64>) -> bool {
+    const PAGE_SHIFT: u32 = 12;
+    const IS_PRESENT_OR_SWAPPED: u8 = 0xc0;
+    const IS_FILE_PAGE: u8 = 0x20;
+    let mut entries = vec![0; ((range.end - range.start) >> PAGE_SHIFT) as usize * 8];
+    let read = File::open(format!("/proc/{tid}/pagemap"))
+        .and_then(|map| map.read_exact_at(&mut entries, (range.start >> PAGE_SHIFT) * 8));
+    let is_private = |flags| flags & IS_PRESENT_OR_SWAPPED != 0 && flags & IS_FILE_PAGE == 0;
+    read.is_ok() && entries.chunks(8).any(|entry| is_private(entry[7]))
+}
+
+/// Some fields of a thread's `stat`.
+pub(crate) struct Stat {
+    /// On a CPU, or waiting for one.
+    pub is_running: bool,
+    pub is_exiting: bool,
+    /// Since boot.
+    start_time: Duration,
+}
+
+impl Stat {
+    pub fn of(tid: u32) -> Option<Self> {
+        const PF_EXITING: u32 = 4;
+        const MILLISECONDS_PER_TICK: u64 = 10;
+        let line = fs::read(format!("/proc/{tid}/task/{tid}/stat")).ok()?;
+        // The name before them may hold any byte.
+        let fields = std::str::from_utf8(&line[memchr::memrchr(b')', &line)? + 1..]).ok()?;
+        let field = |number: usize| fields.split_whitespace().nth(number - 3);
+        Some(Stat {
+            is_running: field(3)? == "R",
+            is_exiting: field(9)?.parse::<u32>().ok()? & PF_EXITING != 0,
+            start_time: Duration::from_millis(
+                field(22)?.parse::<u64>().ok()? * MILLISECONDS_PER_TICK,
+            ),
+        })
+    }
+
+    pub fn started(&self) -> Option<SystemTime> {
+        let uptime = fs::read_to_string("/proc/uptime").ok()?;
+        let uptime = Duration::try_from_secs_f64(uptime.split(' ').next()?.parse().ok()?).ok()?;
+        SystemTime::now().checked_sub(uptime.saturating_sub(self.start_time))
+    }
 }
 
 /// Where this process finds an absolute path of another mount namespace.

@@ -1,5 +1,8 @@
 //! One module for each subcommand.
 
+mod doctor;
+mod import;
+mod manual;
 mod record;
 
 use std::process::ExitCode;
@@ -11,12 +14,24 @@ const DEFAULT_RECORDING: &str = "ptprof.data";
 pub enum Command {
     /// Record every branch that a program takes
     Record(record::Arguments),
+    /// Make a recording of a raw Intel PT stream from another tool
+    Import(import::Arguments),
+    /// Show what this machine can record, and how to fix what it cannot
+    Doctor,
+    /// Print a completion script for a shell
+    Completions(manual::CompletionArguments),
+    /// Print the manual page, for `man -l -`
+    Man,
 }
 
 impl Command {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         match self {
             Command::Record(arguments) => record::execute(arguments),
+            Command::Import(arguments) => import::execute(arguments),
+            Command::Doctor => doctor::execute(),
+            Command::Completions(arguments) => manual::completions(arguments),
+            Command::Man => manual::man(),
         }
     }
 

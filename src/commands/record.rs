@@ -92,7 +92,7 @@ enum Backend {
 
 pub fn execute(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let outcome = arguments.recording.record(&arguments.output)?;
-    say(format_args!("wrote {} ({})", arguments.output.display(), HumanBytes(outcome.size)));
+    announce(&arguments.output, &outcome);
     Ok((outcome.status as u8).into())
 }
 
@@ -122,13 +122,21 @@ impl RecordOptions {
             Progress::Size(size) => meter.set(size),
             Progress::Notice(notice) => meter.say(notice),
         };
-        let outcome =
-            ptprof_recorder::record(target, &Options { output, backend, hardware }, &show)?;
+        let outcome = ptprof_recorder::record(
+            target,
+            &Options { output, backend, hardware, demangle: |symbol| symbol.into() },
+            &show,
+        )?;
         if let Some(reason) = &outcome.incomplete {
             meter.say(format_args!("warning: the recording is incomplete: {reason}"));
         }
         Ok(outcome)
     }
+}
+
+/// Tells the user where the recording is.
+pub fn announce(path: &Path, outcome: &Outcome) {
+    say(format_args!("wrote {} ({})", path.display(), HumanBytes(outcome.size)));
 }
 
 /// A self-contained recording at `path`.

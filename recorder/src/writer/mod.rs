@@ -11,9 +11,10 @@ mod records;
 
 use std::io;
 use std::sync::{Mutex, MutexGuard};
+use std::time::SystemTime;
 
-use ptprof_decoder::perf::layout::record;
-use ptprof_decoder::{Backend, Extension};
+use ptprof_decoder::perf::layout::{aux_flag, record};
+use ptprof_decoder::{Backend, Extension, NamesKind};
 use rustc_hash::FxHashMap;
 
 use self::file::RecordingFile;
@@ -21,7 +22,7 @@ pub(crate) use self::header::Header;
 pub(crate) use self::objects::{Content, Object, Objects, open_mapped};
 use self::records::Record;
 use crate::error::Error;
-use crate::jit::JitNames;
+use crate::jit::{self, Jitdump};
 use crate::options::{Outcome, Output};
 use crate::procfs::Mapping;
 
@@ -53,7 +54,9 @@ pub(crate) struct Writer {
     has_time: bool,
     has_cpu: bool,
     objects: Mutex<Objects>,
-    jit_names: Mutex<JitNames>,
+    /// By process.
+    jitdumps: Mutex<FxHashMap<u32, Jitdump>>,
+    started: SystemTime,
     state: Mutex<State>,
 }
 
@@ -85,7 +88,8 @@ impl Writer {
             has_time: header.clock.is_some(),
             has_cpu: header.is_per_cpu,
             objects: Mutex::default(),
-            jit_names: Mutex::new(JitNames::new(header.pid)),
+            jitdumps: Mutex::default(),
+            started: SystemTime::now(),
             state: Mutex::new(State {
                 file,
                 max_size: output.max_size.saturating_sub(END_RESERVE),
@@ -119,7 +123,9 @@ impl Writer {
 
     /// Writes a mapping that the process has now, after its object if that is new.
     pub fn mapping(&self, pid: u32, tid: u32, mapping: &Mapping, time_ns: u64) {
-        lock(&self.jit_names).note_mapping(pid, tid, mapping);
+        if let Some(jitdump) = Jitdump::open(tid, mapping, None) {
+            return self.follow_jitdump(pid, jitdump);
+        }
         let mut objects = lock(&self.objects);
         if let Some(object) = objects.find(tid, mapping, None) {
             self.object(&object);
@@ -172,10 +178,33 @@ impl Writer {
         self.records(&encode(&Extension::Code { pid, address, time_ns, bytes }));
     }
 
-    /// Copies the names of the process's generated code, if it has published any.
+    /// Copies what the process logs there, at each [`Writer::catch_up`] and at its end.
+    pub fn follow_jitdump(&self, pid: u32, jitdump: Jitdump) {
+        lock(&self.jitdumps).entry(pid).or_insert(jitdump);
+    }
+
+    /// Copies what a process that has ended, or calls exec, has published of its generated code.
     pub fn jit_names(&self, pid: u32) {
-        let names = lock(&self.jit_names).take(pid);
-        self.records(&names);
+        let jitdump = lock(&self.jitdumps).remove(&pid);
+        if let Some(mut jitdump) = jitdump {
+            self.records(&jitdump.read(pid, true));
+        } else if let Some(bytes) = &jit::perf_map(pid, self.started) {
+            self.records(&encode(&Extension::Names { pid, kind: NamesKind::PerfMap, bytes }));
+        }
+    }
+
+    /// Brings the file up to date, in case the recorder is killed.
+    pub fn catch_up(&self) {
+        for (&pid, jitdump) in lock(&self.jitdumps).iter_mut() {
+            self.records(&jitdump.read(pid, false));
+        }
+        lock(&self.state).flush(&[], &[]);
+    }
+
+    /// Notes that packets are missing at this position of a CPU's stream.
+    pub fn loss(&self, pid: u32, cpu: u32, position: u64, time_ns: u64) {
+        let aux = Record::new(record::AUX, 0).u64(position).u64(0).u64(aux_flag::TRUNCATED);
+        self.records(&aux.u32(pid).u32(pid).u64(time_ns).u64(cpu.into()).u64(EVENT_ID).finish());
     }
 
     /// Writes records that are encoded already.
@@ -315,7 +344,7 @@ impl State {
 }
 
 /// The records of one extension.
-pub(crate) fn encode(extension: &Extension) -> Vec<u8> {
+fn encode(extension: &Extension) -> Vec<u8> {
     let mut records = Vec::new();
     extension.encode(&mut records);
     records

@@ -1,0 +1,203 @@
+//! The hardware recorder: Intel PT through `perf_event_open`.
+//!
+//! ```text
+//! processor ─> rings ─> session loop ─> backlog ─> writer's thread ─> file
+//!   (tracer)              │  stream: packets, losses, snapshots
+//!                         │  changes: threads, objects, changed code
+//!                         └─ program: paused while the backlog is long
+//! ```
+
+mod backlog;
+mod changed_code;
+mod changes;
+mod event;
+mod filter;
+mod kernel;
+mod pmu;
+mod problem;
+mod program;
+mod session;
+mod side_band;
+mod stream;
+mod tracer;
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+use ptprof_decoder::Backend;
+use rustc_hash::FxHashSet;
+
+use self::backlog::Backlog;
+use self::filter::Filters;
+use self::kernel::KernelImage;
+use self::pmu::Pmu;
+pub(crate) use self::problem::Problem;
+use self::program::Program;
+use self::session::{Session, Subject};
+use self::tracer::{AMPLE_BUFFER, Settings, Tracer};
+use crate::doctor::Finding;
+use crate::error::{During, Error};
+use crate::launch::Launch;
+use crate::options::{Options, Outcome, Progress, Target};
+use crate::procfs;
+use crate::signals::Shield;
+use crate::writer::{Header, Writer};
+
+/// Why the hardware recorder gave up.
+pub(crate) enum Failure {
+    /// Nothing has run or been written, so the software recorder can take over.
+    Unavailable(Problem),
+    Error(Error),
+}
+
+impl From<Problem> for Failure {
+    fn from(problem: Problem) -> Self {
+        Failure::Unavailable(problem)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Failure::Error(error)
+    }
+}
+
+pub(crate) fn record(
+    target: &Target,
+    options: &Options,
+    progress: &dyn Fn(Progress),
+) -> Result<Outcome, Failure> {
+    let pmu = Pmu::discover()?;
+    let filters = Filters::resolve(target, options, pmu.filter_count())?;
+    let settings = Settings {
+        event_type: pmu.event_type,
+        config: pmu.config(options.hardware.cycles)?,
+        traces_kernel: options.hardware.kernel,
+        is_snapshot: options.hardware.snapshot,
+        starts_at_exec: matches!(target, Target::Command(_)),
+        filter: filters.for_kernel.clone(),
+        buffer_size: options.hardware.buffer_size,
+    };
+    let (mut subject, tracer, command) = match *target {
+        Target::Command(ref command) => {
+            let launch = Launch::hold(command)?;
+            let tracer = Tracer::open(&settings, launch.pid())?;
+            (Subject::Launched(Program::new(launch)), tracer, command.clone())
+        }
+        Target::Process { pid: tid, duration } => {
+            let pid = procfs::status_field(tid, "Tgid").and_then(|pid| pid.parse().ok());
+            let pid = pid.ok_or(Problem::NoProcess(tid))?;
+            let subject = Subject::Attached { pid, shield: Shield::raise(None), duration };
+            (subject, attach(&settings, pid)?, command_of(pid))
+        }
+    };
+    if settings.is_snapshot {
+        subject.shield().accept_snapshot_requests();
+    }
+    let kernel = settings.traces_kernel.then(KernelImage::capture).transpose()?;
+    let header = Header {
+        filters: options.hardware.filters.join(", "),
+        address_filters: filters.for_readers.clone(),
+        config: settings.config,
+        clock: Some(tracer.clock),
+        tsc_ctc_ratio: pmu.tsc_ctc_ratio(),
+        max_nonturbo_ratio: pmu.max_nonturbo_ratio(),
+        cpu: Some(pmu::processor()),
+        is_per_cpu: true,
+        is_snapshot: settings.is_snapshot,
+        traces_kernel: settings.traces_kernel,
+        ..Header::new(Backend::Hardware, &command, subject.pid())
+    };
+    let writer = Writer::create(&options.output, header)?;
+    if let Some(kernel) = kernel {
+        kernel.write(&writer);
+    }
+    let incomplete = std::thread::scope(|scope| {
+        let backlog = Backlog::spawn(scope, &writer);
+        if let Subject::Launched(program) = &mut subject {
+            program.launch.release();
+            program.launch.exec_result()?;
+        }
+        backlog.push(0, Writer::install);
+        let session = Session::new(&mut subject, &options.hardware, &writer, tracer, backlog);
+        session.run(progress).during("trace the program")
+    });
+    let status = match subject {
+        Subject::Launched(program) => program.wait(),
+        Subject::Attached { .. } => 0,
+    };
+    Ok(writer.finish(status, incomplete?)?)
+}
+
+/// Opens events for every thread of a running process.
+fn attach(settings: &Settings, pid: u32) -> Result<Tracer, Problem> {
+    let mut tracer: Option<Tracer> = None;
+    let mut seen = FxHashSet::default();
+    // A thread that starts meanwhile is in the next listing, unless it inherited the events. A
+    // program that keeps starting threads has them all inherit after a few rounds.
+    for _ in 0..8 {
+        let mut threads = procfs::threads(pid).unwrap_or_default();
+        threads.retain(|&tid| seen.insert(tid));
+        if threads.is_empty() {
+            break;
+        }
+        for tid in threads {
+            match &mut tracer {
+                Some(tracer) => tracer.follow(tid)?,
+                None => match Tracer::open(settings, tid) {
+                    Err(Problem::NoProcess(_)) => {}
+                    opened => tracer = Some(opened?),
+                },
+            }
+        }
+    }
+    tracer.ok_or(Problem::NoProcess(pid))
+}
+
+fn command_of(pid: u32) -> Vec<OsString> {
+    let line = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    let arguments = line.strip_suffix(&[0]).unwrap_or(&line).split(|&byte| byte == 0);
+    arguments.map(|argument| OsStr::from_bytes(argument).into()).collect()
+}
+
+/// Tries each thing that the hardware recorder needs, on this process. The first finding says
+/// whether it works at all.
+pub(crate) fn examine() -> Vec<Finding> {
+    let open = |settings: &Settings| Tracer::open(settings, std::process::id());
+    let basics = Pmu::discover().and_then(|pmu| {
+        let (event_type, config) = (pmu.event_type, pmu.config(false)?);
+        let settings = Settings { event_type, config, ..Settings::default() };
+        Ok((open(&settings)?.buffer_size(), settings, pmu))
+    });
+    let failed =
+        |topic, problem: Problem| Finding::failed(topic, problem.to_string(), problem.fix());
+    let (buffer_size, settings, pmu) = match basics {
+        Ok(basics) => basics,
+        Err(problem) => return vec![failed("Intel PT", problem)],
+    };
+    let (family, model, _) = pmu::processor();
+    let buffers = format!("{} KiB for each CPU", buffer_size >> 10);
+    let with = |settings| open(&Settings { buffer_size: Some(0), ..settings }).map(drop);
+    vec![
+        Finding::works("Intel PT", format!("family {family}, model {model}")),
+        if buffer_size >= AMPLE_BUFFER {
+            Finding::works("buffers", buffers)
+        } else {
+            let fix = problem::raise_lock_limit(AMPLE_BUFFER >> 10);
+            Finding::failed("buffers", format!("only {buffers}, which may overflow"), Some(fix))
+        },
+        match pmu.config(true).and_then(|config| with(Settings { config, ..settings.clone() })) {
+            Ok(()) => Finding::works("--cycles", "supported"),
+            Err(problem) => failed("--cycles", problem),
+        },
+        match pmu.filter_count() {
+            0 => failed("--filter", Problem::Unsupported("--filter")),
+            count => Finding::works("--filter", format!("{count} address ranges")),
+        },
+        match with(Settings { traces_kernel: true, ..settings }).map(|()| KernelImage::capture()) {
+            Ok(Ok(_)) => Finding::works("--kernel", "allowed"),
+            Ok(Err(error)) => Finding::failed("--kernel", error.to_string(), None),
+            Err(problem) => failed("--kernel", problem),
+        },
+    ]
+}
