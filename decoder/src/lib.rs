@@ -4,6 +4,7 @@ mod bytes;
 pub mod code;
 pub mod config;
 pub mod error;
+pub mod flow;
 pub mod jitdump;
 pub mod limits;
 pub mod packet;
@@ -21,6 +22,10 @@ pub use code::{
 };
 pub use config::{AddressFilter, Cpu, TraceConfig, TscConversion};
 pub use error::{Defect, Error};
+pub use flow::{
+    Arrival, Batch, Block, Branch, Cause, Consumer, DecodeOptions, Event, ExitKind, Gap, GapReason,
+    InOrder, Instruction, Piece, Run, RunId, Step, StepId, Steps, Target, decode,
+};
 pub use packet::{Ip, ItemBlock, Packet, PacketError, Packets, find_psb};
 pub use perf::{Backend, Extension, FORMAT_VERSION, FileIdentity, NamesKind};
 pub use recording::{Info, OpenOptions, Recording, Thread, ThreadId};

@@ -1,0 +1,245 @@
+//! Shares a recording's slices among workers, in batches, and hands their pieces to consumers.
+
+use std::ops::ControlFlow;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use super::batch::decode_slices;
+use super::engine::Engine;
+use super::follower::Shared;
+use super::lane::{Drafts, TimeNeeds};
+use super::piece::Piece;
+use super::step::{Run, Steps};
+use super::stitch::Seam;
+use crate::{Recording, Slice, Turn};
+
+/// What to decode, and how to cut it. The flow does not depend on the cuts.
+#[derive(Clone)]
+pub struct DecodeOptions<'a> {
+    /// Picks the turns to decode, as of some threads. `None` picks all.
+    pub turns: Option<&'a (dyn Fn(&Turn) -> bool + Sync)>,
+    /// Whether steps carry the trace's timestamps.
+    pub ticks: bool,
+    /// About how many bytes of trace make a slice.
+    pub slice_bytes: u64,
+    /// About how many bytes of trace make a batch.
+    pub batch_bytes: u64,
+}
+
+impl Default for DecodeOptions<'_> {
+    fn default() -> Self {
+        Self { turns: None, ticks: false, slice_bytes: 16 << 10, batch_bytes: 512 << 10 }
+    }
+}
+
+/// Receives the flow that one worker decodes.
+pub trait Consumer: Send {
+    /// Whether a run that ends in a direct jump, conditional or not, must be the last of its
+    /// step. The answer may depend only on that instruction and its target.
+    fn ends_step(&mut self, _run: &Run) -> bool {
+        false
+    }
+
+    /// Takes a batch. After a break no worker starts another, but those begun are delivered.
+    fn consume(&mut self, batch: &Batch<'_>) -> ControlFlow<()>;
+
+    /// These steps and runs are about to be forgotten, and their ids reused. This happens when
+    /// the worker's cache is full, and at the end.
+    fn retire(&mut self, _steps: &Steps) {}
+}
+
+/// Pieces that follow each other in time. Other workers hold the batches before and after.
+pub struct Batch<'a> {
+    /// Its place in the order of all batches, from 0.
+    pub index: usize,
+    /// The pieces, in order.
+    pub pieces: &'a [Piece],
+    /// What the ids in the pieces mean.
+    pub steps: &'a Steps,
+    /// The bytes of trace in this batch.
+    pub bytes: u64,
+    /// The bytes of trace in all batches.
+    pub total_bytes: u64,
+    has_failed: &'a AtomicBool,
+}
+
+impl Batch<'_> {
+    /// Runs `work` once every earlier batch has had its turn. Each batch must take exactly one.
+    pub fn in_order<T, R>(&self, shared: &InOrder<T>, work: impl FnOnce(&mut T) -> R) -> R {
+        shared.enter(self.index, self.has_failed, work)
+    }
+}
+
+/// State that passes from each batch to the next. See [`Batch::in_order`].
+#[derive(Default)]
+pub struct InOrder<T> {
+    turn: Mutex<(usize, T)>,
+    has_advanced: Condvar,
+}
+
+impl<T> InOrder<T> {
+    /// The state before the first batch.
+    pub fn new(state: T) -> Self {
+        Self { turn: Mutex::new((0, state)), has_advanced: Condvar::new() }
+    }
+
+    /// The state after the last batch.
+    pub fn into_inner(self) -> T {
+        self.turn.into_inner().unwrap_or_else(PoisonError::into_inner).1
+    }
+
+    fn enter<R>(&self, index: usize, has_failed: &AtomicBool, work: impl FnOnce(&mut T) -> R) -> R {
+        const FAILED: &str = "another worker panicked";
+        let mut turn = self.turn.lock().expect(FAILED);
+        while turn.0 != index {
+            assert!(!has_failed.load(Relaxed), "{FAILED}");
+            turn =
+                self.has_advanced.wait_timeout(turn, Duration::from_millis(100)).expect(FAILED).0;
+        }
+        let result = work(&mut turn.1);
+        turn.0 += 1;
+        self.has_advanced.notify_all();
+        result
+    }
+}
+
+/// Decodes a recording on one thread for each consumer.
+pub fn decode<C: Consumer>(
+    recording: &Recording,
+    options: &DecodeOptions<'_>,
+    consumers: &mut [C],
+) {
+    let turn_of = |slice: &Slice| &recording.streams()[slice.stream].turns[slice.turn];
+    let mut slices = recording.slices(options.slice_bytes);
+    slices.retain(|slice| options.turns.is_none_or(|is_wanted| is_wanted(turn_of(slice))));
+    let mut last_slices = vec![0; recording.threads().len()];
+    let (mut batch_starts, mut filled) = (Vec::new(), u64::MAX);
+    for (index, slice) in slices.iter().enumerate() {
+        last_slices[turn_of(slice).thread.0 as usize] = index;
+        if filled >= options.batch_bytes {
+            batch_starts.push(index);
+            filled = 0;
+        }
+        filled += size(std::slice::from_ref(slice));
+    }
+    batch_starts.push(slices.len());
+
+    let mut turns = recording.streams().iter().flat_map(|stream| &stream.turns);
+    let versions = turns.any(|turn| recording.space(turn.space).has_versions());
+    let job = Job {
+        recording,
+        needs: TimeNeeds { ticks: options.ticks, versions },
+        total_bytes: size(&slices),
+        slices,
+        last_slices,
+        batch_starts,
+        next_batch: AtomicUsize::new(0),
+        seams: InOrder::new(vec![Seam::START; recording.threads().len()]),
+        is_stopped: AtomicBool::new(false),
+        has_failed: AtomicBool::new(false),
+    };
+    let workers = consumers.len().min(job.batch_starts.len() - 1);
+    let Some((first, others)) = consumers[..workers].split_first_mut() else { return };
+    std::thread::scope(|scope| {
+        for consumer in others {
+            scope.spawn(|| job.work(consumer));
+        }
+        job.work(first);
+    });
+}
+
+fn size(slices: &[Slice]) -> u64 {
+    slices.iter().map(|slice| slice.range.end - slice.range.start).sum()
+}
+
+struct Job<'r> {
+    recording: &'r Recording,
+    needs: TimeNeeds,
+    slices: Vec<Slice>,
+    total_bytes: u64,
+    /// By thread.
+    last_slices: Vec<usize>,
+    /// The first slice of each batch, then the number of slices.
+    batch_starts: Vec<usize>,
+    next_batch: AtomicUsize,
+    /// By thread.
+    seams: InOrder<Vec<Seam>>,
+    is_stopped: AtomicBool,
+    has_failed: AtomicBool,
+}
+
+/// Tells the other workers of a panic, or they would wait for this one's turn for ever.
+struct Alarm<'a>(&'a AtomicBool);
+
+impl Drop for Alarm<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_or(std::thread::panicking(), Relaxed);
+    }
+}
+
+impl Job<'_> {
+    fn work(&self, consumer: &mut impl Consumer) {
+        let _alarm = Alarm(&self.has_failed);
+        let mut engine = Engine::new(self.recording);
+        let mut drafts = Drafts::default();
+        while !self.is_stopped.load(Relaxed) {
+            let index = self.next_batch.fetch_add(1, Relaxed);
+            let Some(&[first, end]) = self.batch_starts.get(index..index + 2) else { break };
+            let slices = &self.slices[first..end];
+            if engine.is_full() {
+                consumer.retire(&engine.graph.steps);
+                engine = Engine::new(self.recording);
+            }
+
+            let ends_step = &mut |run: &Run| consumer.ends_step(run);
+            decode_slices(
+                &mut Shared { engine: &mut engine, ends_step },
+                slices,
+                self.needs,
+                &mut drafts,
+            );
+            for slice in slices {
+                self.recording.release(slice.stream, slice.range.clone());
+            }
+
+            let pieces: Vec<_> = self.seams.enter(index, &self.has_failed, |seams| {
+                let pieces = drafts.finished.drain(..).map(|(number, mut draft)| {
+                    let slice = &slices[number];
+                    let turn = self.recording.streams()[slice.stream].turns[slice.turn];
+                    let thread = turn.thread;
+                    let is_last = self.last_slices[thread.0 as usize] == first + number;
+                    seams[thread.0 as usize].stitch(
+                        &mut engine.graph,
+                        &mut draft,
+                        turn.space,
+                        is_last,
+                    );
+                    Piece {
+                        thread,
+                        is_last,
+                        steps: draft.steps,
+                        events: draft.events,
+                        times: draft.times,
+                    }
+                });
+                pieces.collect()
+            });
+
+            let batch = Batch {
+                index,
+                pieces: &pieces,
+                steps: &engine.graph.steps,
+                bytes: size(slices),
+                total_bytes: self.total_bytes,
+                has_failed: &self.has_failed,
+            };
+            if consumer.consume(&batch).is_break() {
+                self.is_stopped.store(true, Relaxed);
+            }
+            drafts.spare.clear();
+            drafts.spare.extend(pieces.into_iter().map(|piece| piece.steps));
+        }
+        consumer.retire(&engine.graph.steps);
+    }
+}

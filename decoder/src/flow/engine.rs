@@ -1,0 +1,59 @@
+//! The walker with its memory: each transition is walked once.
+
+use rustc_hash::FxHashMap;
+
+use super::cache::{Slot, Table};
+use super::graph::{EndsStep, Graph};
+use super::step::RunId;
+use super::tokens::Token;
+use super::walker::{Cursor, Input, Transition, walk};
+use crate::{Recording, Validity};
+
+pub(super) struct Engine<'r> {
+    pub graph: Graph<'r>,
+    /// The transitions that the hot loop can replay.
+    pub table: Table,
+    /// The others: those on rare inputs, with rare outcomes, or through code that changes.
+    rare: FxHashMap<(Cursor, Input), Transition>,
+    runs: Vec<RunId>,
+}
+
+impl<'r> Engine<'r> {
+    /// Past this many transitions or states an engine is replaced, which bounds memory. A C++
+    /// compiler needs about half as many.
+    const LIMIT: usize = 1 << 20;
+
+    pub fn new(recording: &'r Recording) -> Self {
+        let (graph, table) = (Graph::new(recording), Table::new());
+        Self { graph, table, rare: FxHashMap::default(), runs: Vec::new() }
+    }
+
+    pub fn is_full(&self) -> bool {
+        let transitions = self.graph.steps.step_count().max(self.table.used() + self.rare.len());
+        transitions.max(self.graph.state_count()) > Self::LIMIT
+    }
+
+    /// The transition on `input`. If that came as a `token`, which the table does not have, the
+    /// table learns it where it can.
+    pub fn transition(
+        &mut self,
+        cursor: Cursor,
+        input: Input,
+        token: Option<Token>,
+        time_ns: u64,
+        ends_step: EndsStep<'_>,
+    ) -> Transition {
+        if let Some(known) = self.rare.get(&(cursor, input))
+            && known.validity.contains(time_ns)
+        {
+            return known.clone();
+        }
+        let transition = walk(&mut self.graph, &mut self.runs, cursor, input, time_ns, ends_step);
+        let token = token.filter(|_| transition.validity == Validity::ALWAYS);
+        match token.and_then(|token| Slot::new(cursor, token, &transition)) {
+            Some(slot) => self.table.insert(slot),
+            None => _ = self.rare.insert((cursor, input), transition.clone()),
+        }
+        transition
+    }
+}
