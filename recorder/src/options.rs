@@ -95,6 +95,8 @@ pub struct Options {
     pub backend: BackendChoice,
     /// Anything but the default rules out the software recorder.
     pub hardware: HardwareOptions,
+    /// Makes every return a TIP packet, for decoders that cannot follow compressed returns.
+    pub no_return_compression: bool,
     /// Turns a symbol into the name by which [`HardwareOptions::filters`] may also refer to it.
     pub demangle: fn(&str) -> String,
 }

@@ -38,6 +38,10 @@ pub struct RecordOptions {
     #[arg(long)]
     no_embed: bool,
 
+    /// Make every return a TIP packet, for comparisons with decoders that need that
+    #[arg(long, hide = true)]
+    no_return_compression: bool,
+
     /// Attach to a running process, until it ends or Ctrl-C
     #[arg(short, long, conflicts_with = "command", help_heading = HARDWARE)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i32::MAX as i64))]
@@ -124,7 +128,13 @@ impl RecordOptions {
         };
         let outcome = ptprof_recorder::record(
             target,
-            &Options { output, backend, hardware, demangle: |symbol| symbol.into() },
+            &Options {
+                output,
+                backend,
+                hardware,
+                no_return_compression: self.no_return_compression,
+                demangle: |symbol| symbol.into(),
+            },
             &show,
         )?;
         if let Some(reason) = &outcome.incomplete {

@@ -56,6 +56,7 @@ struct Process {
     pages: BTreeMap<u64, Page>,
     /// When the oldest window that may still be open began.
     oldest_window: Option<u64>,
+    /// Its anonymous code is then left to the jitdump.
     has_jitdump: bool,
 }
 
@@ -106,17 +107,6 @@ impl ChangedCode {
         self.processes.entry(pid).or_default().has_jitdump = true;
     }
 
-    /// Whether the process's jitdump describes this memory. Such a mapping is best left out of
-    /// the recording, where it would hide the code that was logged just before it.
-    pub fn is_logged(&self, pid: u32, mapping: &Mapping) -> bool {
-        let range = mapping.range();
-        mapping.path.as_os_str() == ANONYMOUS
-            && self.processes.get(&pid).is_some_and(|process| {
-                process.has_jitdump
-                    && !process.texts.values().flatten().any(|text| overlap(text, &range))
-            })
-    }
-
     pub fn map(&mut self, pid: u32, tid: u32, mapping: &Mapping, time_ns: u64) {
         let (range, placement) = (mapping.range(), placement(mapping));
         self.abandon_copies(|copy| copy.pid == pid && overlap(&copy.mapping.range(), &range));
@@ -135,7 +125,7 @@ impl ChangedCode {
             if !is_writable && mapping.is_volatile() {
                 return;
             }
-        } else if mapping.path.as_os_str() != ANONYMOUS {
+        } else if mapping.path.as_os_str() != ANONYMOUS || process.has_jitdump {
             return;
         }
         let is_anonymous_and_volatile = mapping.inode == 0 && mapping.is_volatile();

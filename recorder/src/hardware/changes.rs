@@ -137,9 +137,7 @@ impl Changes {
             self.code.note_jitdump(pid);
             return backlog.push(0, move |writer| writer.follow_jitdump(pid, jitdump));
         }
-        if self.code.is_logged(pid, &mapping) {
-            return;
-        }
+
         // The file is opened now, and copied when the writer gets to it.
         let object = self.objects.find(tid, &mapping, mapped_at);
         self.code.map(pid, tid, &mapping, time_ns);

@@ -25,6 +25,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use ptprof_decoder::Backend;
+use ptprof_decoder::perf::layout::pt_config;
 use rustc_hash::FxHashSet;
 
 use self::backlog::Backlog;
@@ -71,7 +72,8 @@ pub(crate) fn record(
     let filters = Filters::resolve(target, options, pmu.filter_count())?;
     let settings = Settings {
         event_type: pmu.event_type,
-        config: pmu.config(options.hardware.cycles)?,
+        config: pmu.config(options.hardware.cycles)?
+            | if options.no_return_compression { pt_config::NORETCOMP } else { 0 },
         traces_kernel: options.hardware.kernel,
         is_snapshot: options.hardware.snapshot,
         starts_at_exec: matches!(target, Target::Command(_)),

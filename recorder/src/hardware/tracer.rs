@@ -77,16 +77,18 @@ struct Events {
 
 impl Events {
     fn open(settings: &Settings, sizes: Sizes, tid: u32, cpu: u32) -> Result<Self, Problem> {
-        let mut base = perf_event_attr::default();
+        let mut base = perf_event_attr {
+            type_: PERF_TYPE_SOFTWARE,
+            config: PERF_COUNT_SW_DUMMY.into(),
+            sample_type: sample::TID | sample::TIME | sample::CPU | sample::IDENTIFIER,
+            ..Default::default()
+        };
         base.sample_period = 1;
-        base.sample_type = sample::TID | sample::TIME | sample::CPU | sample::IDENTIFIER;
         base.set_sample_id_all(1);
         base.set_inherit(1);
         base.set_exclude_kernel(1);
         base.set_exclude_hv(1);
         base.set_watermark(1);
-        base.type_ = PERF_TYPE_SOFTWARE;
-        base.config = PERF_COUNT_SW_DUMMY.into();
 
         let mut trace =
             perf_event_attr { type_: settings.event_type, config: settings.config, ..base };

@@ -8,12 +8,15 @@ mod file;
 mod header;
 mod objects;
 mod records;
+mod sink;
 
 use std::io;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::SystemTime;
 
-use ptprof_decoder::perf::layout::{aux_flag, record};
+use ptprof_decoder::packet::PSB;
+use ptprof_decoder::perf::layout::{AUXTRACE_HEADER_SIZE, aux_flag, record};
 use ptprof_decoder::{Backend, Extension, NamesKind};
 use rustc_hash::FxHashMap;
 
@@ -21,6 +24,7 @@ use self::file::RecordingFile;
 pub(crate) use self::header::Header;
 pub(crate) use self::objects::{Content, Object, Objects, open_mapped};
 use self::records::Record;
+use self::sink::{BATCH_SIZE, Gauge, Sink};
 use crate::error::Error;
 use crate::jit::{self, Jitdump};
 use crate::options::{Outcome, Output};
@@ -31,13 +35,6 @@ pub(crate) const KERNEL_PID: u32 = u32::MAX;
 
 /// The id of the one event that a recording describes, which ends each kernel record.
 pub(crate) const EVENT_ID: u64 = 1;
-
-/// Small records are gathered up to this size, and objects copied in pieces of it.
-const BATCH_SIZE: usize = 1 << 20;
-/// Kept free below the size limit for the last record.
-const END_RESERVE: u64 = 1024;
-/// The disk's free space is looked up again after this many bytes, as others write there too.
-const DISK_CHECK_INTERVAL: u64 = 16 << 20;
 
 /// Whether the recording takes more trace.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,20 +54,8 @@ pub(crate) struct Writer {
     /// By process.
     jitdumps: Mutex<FxHashMap<u32, Jitdump>>,
     started: SystemTime,
-    state: Mutex<State>,
-}
-
-struct State {
-    file: RecordingFile,
-    max_size: u64,
-    /// Whole records that are not yet in the file.
-    pending: Vec<u8>,
-    /// Bytes of trace so far, by stream.
-    positions: FxHashMap<u32, u64>,
-    /// The file may grow to this size before the disk is checked again.
-    disk_allowance: u64,
-    exhausted: Option<String>,
-    failure: Option<io::Error>,
+    sink: Mutex<Sink>,
+    gauge: Arc<Gauge>,
 }
 
 impl Writer {
@@ -82,6 +67,7 @@ impl Writer {
             Ok(file)
         };
         let file = create().map_err(|cause| Error::Output { path: output.path.clone(), cause })?;
+        let sink = Sink::new(file, output.max_size);
         Ok(Writer {
             output: output.clone(),
             backend: header.backend,
@@ -90,21 +76,14 @@ impl Writer {
             objects: Mutex::default(),
             jitdumps: Mutex::default(),
             started: SystemTime::now(),
-            state: Mutex::new(State {
-                file,
-                max_size: output.max_size.saturating_sub(END_RESERVE),
-                pending: Vec::new(),
-                positions: FxHashMap::default(),
-                disk_allowance: 0,
-                exhausted: None,
-                failure: None,
-            }),
+            gauge: Arc::clone(&sink.gauge),
+            sink: Mutex::new(sink),
         })
     }
 
     /// Takes the place of the previous recording. The first trace does so too.
     pub fn install(&self) {
-        lock(&self.state).install();
+        lock(&self.sink).install();
     }
 
     pub fn comm(&self, pid: u32, tid: u32, name: &[u8], is_exec: bool, time_ns: u64) {
@@ -151,12 +130,12 @@ impl Writer {
         let describe = |build_id, is_embedded| {
             encode(&Extension::Object { path: path.clone(), build_id, size, identity, is_embedded })
         };
-        let mut state = lock(&self.state);
+        let mut sink = lock(&self.sink);
         // Pieces cost under a thousandth more than their bytes.
-        if state.exhausted.is_some() || (is_embedded && !state.reserve(size + size / 1000 + 8192)) {
+        if self.room() != Room::Left || (is_embedded && !sink.reserve(size + size / 1000 + 8192)) {
             return;
         }
-        state.push(&describe(build_id.clone(), is_embedded));
+        sink.push(&describe(build_id.clone(), is_embedded));
         if !is_embedded {
             return;
         }
@@ -164,12 +143,12 @@ impl Writer {
         let copied = (0..size).step_by(BATCH_SIZE).try_for_each(|offset| {
             let bytes = &mut buffer[..BATCH_SIZE.min((size - offset) as usize)];
             content.read_at(bytes, offset)?;
-            state.push(&encode(&Extension::ObjectBytes { bytes }));
+            sink.push(&encode(&Extension::ObjectBytes { bytes }));
             io::Result::Ok(())
         });
         // A file that was rewritten meanwhile is not the code that ran.
         if copied.is_err() || content.size_and_identity() != (size, identity) {
-            state.push(&describe(None, false));
+            sink.push(&describe(None, false));
         }
     }
 
@@ -198,7 +177,7 @@ impl Writer {
         for (&pid, jitdump) in lock(&self.jitdumps).iter_mut() {
             self.records(&jitdump.read(pid, false));
         }
-        lock(&self.state).flush(&[], &[]);
+        lock(&self.sink).flush();
     }
 
     /// Notes that packets are missing at this position of a CPU's stream.
@@ -209,7 +188,7 @@ impl Writer {
 
     /// Writes records that are encoded already.
     pub fn records(&self, records: &[u8]) {
-        lock(&self.state).push(records);
+        lock(&self.sink).push(records);
     }
 
     fn side_band(&self, record: Record, pid: u32, tid: u32, time_ns: u64) {
@@ -228,118 +207,52 @@ impl Writer {
         reference_tsc: u64,
         packets: &[u8],
     ) -> Room {
-        const OVERHEAD: u64 = 56;
-        let mut state = lock(&self.state);
-        if state.exhausted.is_none() && !packets.is_empty() {
-            let packets = if state.reserve(packets.len() as u64 + OVERHEAD) {
-                packets
-            } else {
-                // A PSB is the only packet boundary that shows without parsing.
-                let fitting =
-                    &packets[..packets.len().min(state.room().saturating_sub(OVERHEAD) as _)];
-                &fitting[..memchr::memmem::rfind(fitting, &[0x02, 0x82].repeat(8)).unwrap_or(0)]
-            };
-            if !packets.is_empty() {
-                let padded = packets.len().next_multiple_of(8);
-                let position = state.positions.entry(stream).or_default();
-                let record = Record::new(record::AUXTRACE, 0)
-                    .u64(padded as u64)
-                    .u64(*position)
-                    .u64(reference_tsc)
-                    .u32(stream)
-                    .u32(tid)
-                    .u32(cpu.unwrap_or(u32::MAX))
-                    .u32(0);
-                *position += packets.len() as u64;
-                state.pending.extend(record.finish());
-                state.flush(packets, &[0; 8][..padded - packets.len()]);
-            }
-            state.install();
+        const OVERHEAD: u64 = AUXTRACE_HEADER_SIZE as u64 + 8;
+        let mut sink = lock(&self.sink);
+        if self.room() != Room::Left {
+            return self.room();
         }
-        state.exhausted.clone().map_or(Room::Left, Room::Exhausted)
+        let mut packets = packets;
+        if !sink.reserve(packets.len() as u64 + OVERHEAD) {
+            // A PSB is the only packet boundary that shows without parsing.
+            let fitting = &packets[..packets.len().min(sink.room().saturating_sub(OVERHEAD) as _)];
+            packets = &fitting[..memchr::memmem::rfind(fitting, &PSB).unwrap_or(0)];
+        }
+        if !packets.is_empty() {
+            let padded = packets.len().next_multiple_of(8);
+            let record = Record::new(record::AUXTRACE, 0)
+                .u64(padded as u64)
+                .u64(sink.advance(stream, packets.len() as u64))
+                .u64(reference_tsc)
+                .u32(stream)
+                .u32(tid)
+                .u32(cpu.unwrap_or(u32::MAX))
+                .u32(0);
+            sink.flush_with(&record.finish(), packets, &[0; 8][..padded - packets.len()]);
+        }
+        sink.install();
+        self.room()
     }
 
-    /// Whether the recording takes more trace.
+    /// Whether the recording takes more trace. Never waits for the disk.
     pub fn room(&self) -> Room {
-        lock(&self.state).exhausted.clone().map_or(Room::Left, Room::Exhausted)
+        self.gauge.exhausted.get().cloned().map_or(Room::Left, Room::Exhausted)
     }
 
+    /// Bytes written so far. Never waits for the disk.
     pub fn size(&self) -> u64 {
-        lock(&self.state).size()
+        self.gauge.size.load(Relaxed)
     }
 
     /// Ends the file. If it ran out of room, that is its reason to be incomplete.
     pub fn finish(self, exit_status: i32, incomplete: Option<String>) -> Result<Outcome, Error> {
-        let mut state = self.state.into_inner().expect("a panic ends the recording");
-        state.flush(&[], &[]);
-        let incomplete = state.exhausted.clone().or(incomplete);
+        let mut sink = self.sink.into_inner().expect("a panic ends the recording");
+        sink.flush();
+        let incomplete = self.gauge.exhausted.get().cloned().or(incomplete);
         let end = encode(&Extension::End { exit_status, incomplete: incomplete.clone() });
-        let ended = state.file.append(&[&end]);
-        // A failed recording without any trace is not worth the previous one.
-        if state.failure.is_none() && ended.is_ok() {
-            state.install();
-        }
-        let size = state.file.size();
-        let result = state.failure.map_or(ended, Err).and(state.file.close());
-        result.map_err(|cause| Error::Output { path: self.output.path, cause })?;
+        let size =
+            sink.close(&end).map_err(|cause| Error::Output { path: self.output.path, cause })?;
         Ok(Outcome { status: exit_status, backend: self.backend, size, incomplete })
-    }
-}
-
-impl State {
-    fn size(&self) -> u64 {
-        self.file.size() + self.pending.len() as u64
-    }
-
-    fn room(&self) -> u64 {
-        self.max_size.min(self.disk_allowance).saturating_sub(self.size())
-    }
-
-    /// Whether `size` more bytes fit. If not, tracing is over.
-    fn reserve(&mut self, size: u64) -> bool {
-        let end = self.size().saturating_add(size);
-        if end > self.disk_allowance {
-            let room = self.file.size().saturating_add(self.file.room_on_disk());
-            self.disk_allowance = room.min(end.saturating_add(DISK_CHECK_INTERVAL));
-        }
-        let reason = match end {
-            end if end > self.max_size => "the recording reached --max-size",
-            end if end > self.disk_allowance => "the disk is nearly full",
-            _ => return true,
-        };
-        self.exhausted.get_or_insert_with(|| reason.to_owned());
-        false
-    }
-
-    fn push(&mut self, records: &[u8]) {
-        if !records.is_empty() && self.failure.is_none() && self.reserve(records.len() as u64) {
-            self.pending.extend_from_slice(records);
-            if self.pending.len() >= BATCH_SIZE {
-                self.flush(&[], &[]);
-            }
-        }
-    }
-
-    fn flush(&mut self, payload: &[u8], padding: &[u8]) {
-        if self.failure.is_none() {
-            let result = self.file.append(&[&self.pending, payload, padding]);
-            self.note(result);
-        }
-        self.pending.clear();
-    }
-
-    fn install(&mut self) {
-        if self.failure.is_none() {
-            let result = self.file.install();
-            self.note(result);
-        }
-    }
-
-    fn note(&mut self, result: io::Result<()>) {
-        if let Err(error) = result {
-            self.exhausted = Some(format!("writing failed: {error}"));
-            self.failure = Some(error);
-        }
     }
 }
 
