@@ -8,13 +8,15 @@ use std::path::Path;
 use memmap2::{Mmap, UncheckedAdvice};
 
 /// The content of a file.
-pub(crate) enum Bytes {
+pub enum Bytes {
+    /// In a memory map.
     Mapped(Mmap),
+    /// In a buffer.
     Owned(Vec<u8>),
 }
 
 impl Bytes {
-    pub fn map(file: &File) -> io::Result<Bytes> {
+    pub(crate) fn map(file: &File) -> io::Result<Bytes> {
         // SAFETY: the map is read-only and all parsing of it is bounds-checked. As in any tool
         // that maps its input, another process must not rewrite the file meanwhile; recorders and
         // linkers replace files instead.
@@ -30,7 +32,7 @@ impl Bytes {
     }
 
     /// Takes the pages of `range` out of the resident set. They can still be read.
-    pub fn release(&self, range: Range<usize>) {
+    pub(crate) fn release(&self, range: Range<usize>) {
         let Bytes::Mapped(map) = self else { return };
         let length = range.end.min(map.len()).saturating_sub(range.start);
         if length > 0 {

@@ -16,6 +16,7 @@ pub mod stream;
 mod tasks;
 pub mod time;
 
+pub use bytes::Bytes;
 pub use code::{
     Code, CodeAddress, Mapping, MissingCode, Object, ObjectId, ObjectKind, Space, SpaceId,
     Unavailable, Validity,

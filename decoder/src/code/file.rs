@@ -12,7 +12,7 @@ use super::locate::Wanted;
 use crate::bytes::Bytes;
 
 pub(super) struct ObjectFile {
-    wanted: Wanted,
+    pub wanted: Wanted,
     image: OnceLock<Result<Image, Unavailable>>,
 }
 

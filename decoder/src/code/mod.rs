@@ -77,6 +77,13 @@ impl Object {
         self.file.as_ref().ok_or(&Unavailable::NotElf)?.image()?.elf().ok_or(&Unavailable::NotElf)
     }
 
+    /// For the kernel that `perf record --kcore` copied, the list of symbols saved beside it.
+    pub fn kallsyms(&self) -> Option<crate::Bytes> {
+        let wanted = &self.file.as_ref()?.wanted;
+        let kcore = wanted.locator.kcore.as_ref().filter(|&kcore| *kcore == wanted.path)?;
+        Some(crate::Bytes::map_regular_file(&kcore.with_file_name("kallsyms"))?.0)
+    }
+
     /// The code from `address` to the end of its contiguous piece.
     pub fn code_at(&self, address: u64) -> Option<&[u8]> {
         if matches!(self.kind, ObjectKind::Elf | ObjectKind::Kernel) {

@@ -1,0 +1,64 @@
+//! Functions that bend the rules of calls and returns, known by name or by their code.
+
+/// What a function means for call frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// An ordinary function.
+    Plain,
+    /// Passes control on and is no callee itself: a PLT stub, retpoline or return thunk.
+    Stub,
+    /// The loader's lazy-binding trampoline, which ends by jumping to the real callee.
+    Resolver,
+    /// `setjmp` or a relative: a later `longjmp` arrives at its return address.
+    SetJump,
+    /// One of XRay's trampolines, which patched sleds call or jump to.
+    Trampoline,
+}
+
+const PREFIXES: [(&str, Role); 12] = [
+    ("__x86_indirect_", Role::Stub),
+    ("__x86_return_thunk", Role::Stub),
+    ("__llvm_retpoline_", Role::Stub),
+    ("__llvm_external_retpoline_", Role::Stub),
+    ("__llvm_lvi_thunk_", Role::Stub),
+    ("_dl_runtime_resolve", Role::Resolver),
+    ("_dl_runtime_profile", Role::Resolver),
+    ("__xray_FunctionEntry", Role::Trampoline),
+    ("__xray_FunctionExit", Role::Trampoline),
+    ("__xray_FunctionTailExit", Role::Trampoline),
+    ("__xray_ArgLoggerEntry", Role::Trampoline),
+    ("__xray_CustomEvent", Role::Trampoline),
+];
+
+pub(super) fn of_symbol(symbol: &[u8]) -> Option<Role> {
+    match symbol {
+        b"setjmp" | b"_setjmp" | b"__setjmp" | b"sigsetjmp" | b"__sigsetjmp" => Some(Role::SetJump),
+        b"__xray_TypedEvent" => Some(Role::Trampoline),
+        [b'_', b'_' | b'd', ..] => {
+            PREFIXES.iter().find(|(it, _)| symbol.starts_with(it.as_bytes())).map(|&(_, role)| role)
+        }
+        _ => None,
+    }
+}
+
+/// The role of a function without a symbol, from its first instructions.
+pub(super) fn of_code(code: &[u8]) -> Option<Role> {
+    let code = match code {
+        [0xf3, 0x0f, 0x1e, 0xfa | 0xfb, after_endbr @ ..] => after_endbr,
+        _ => code,
+    };
+    match code {
+        // call 1f; 0: pause; lfence; jmp 0b
+        [0xe8, _, 0, 0, 0, 0xf3, 0x90, 0x0f, 0xae, 0xe8, 0xeb | 0xe9, ..] => Some(Role::Stub),
+        // glibc: push %rbx; mov %rsp, %rbx; and $-ALIGN, %rsp; sub ..., %rsp
+        [0x53, 0x48, 0x89, 0xe3, 0x48, 0x83, 0xe4, _, 0x48, 0x2b | 0x81, rest @ ..]
+            // mov %rax, (%rsp), as the count of vector arguments must survive
+            if rest.get(5..9) == Some(&[0x48, 0x89, 0x04, 0x24]) =>
+        {
+            Some(Role::Resolver)
+        }
+        // glibc, 32 bits: push %eax; push %ecx; push %edx; mov 16(%esp), %edx
+        [0x50, 0x51, 0x52, 0x8b, 0x54, 0x24, 0x10, ..] => Some(Role::Resolver),
+        _ => None,
+    }
+}
