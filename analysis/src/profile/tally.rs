@@ -1,0 +1,251 @@
+//! Counts steps and frames as they pass, and turns step counts into run counts at the end.
+
+use std::sync::Arc;
+
+use ptprof_decoder::{
+    Block, Cause, CodeAddress, Event, ExitKind, Step, StepId, Steps, Target, ThreadId,
+};
+use rustc_hash::FxHashMap;
+
+use super::{ByNesting, Calls, ThreadGap, Transfer};
+use crate::Cost;
+use crate::frames::{Frame, FrameObserver};
+use crate::replay::Observer;
+
+/// The runs of one block to one exit.
+pub(super) struct RunCount {
+    /// The block's own start, here so that sorting need not follow the pointer.
+    pub start: CodeAddress,
+    pub block: Arc<Block>,
+    pub instructions: u32,
+    pub kind: ExitKind,
+    pub count: ByNesting<u64>,
+}
+
+pub(super) struct Tally {
+    /// Sorted by block and exit.
+    pub runs: Vec<RunCount>,
+    /// Sorted.
+    pub transfers: Vec<Transfer>,
+    /// Four for each edge key: see [`Self::calls_by`].
+    calls: Vec<Calls>,
+    /// By edge key, whether the edge is to be listed even if it has no calls.
+    pub uncounted_edges: Vec<bool>,
+    pub time_ns: FxHashMap<CodeAddress, ByNesting<u64>>,
+    pub gaps: Vec<ThreadGap>,
+    pub thread_instructions: Vec<u64>,
+    thread: ThreadId,
+    /// The clock from which the current thread has been visible.
+    visible_since: Option<u64>,
+    is_always_visible: bool,
+}
+
+/// Sorts `items`, which may be sorted stretches, and adds up those that are equal.
+pub(super) fn merge_equal<T>(
+    items: &mut Vec<T>,
+    compare: impl Fn(&T, &T) -> std::cmp::Ordering,
+    add: impl Fn(&mut T, &T),
+) {
+    items.sort_by(&compare);
+    items.dedup_by(|later, kept| {
+        let is_equal = compare(kept, later).is_eq();
+        if is_equal {
+            add(kept, later);
+        }
+        is_equal
+    });
+}
+
+impl Tally {
+    pub fn new(threads: usize) -> Self {
+        Self {
+            runs: Vec::new(),
+            transfers: Vec::new(),
+            calls: Vec::new(),
+            uncounted_edges: Vec::new(),
+            time_ns: FxHashMap::default(),
+            gaps: Vec::new(),
+            thread_instructions: vec![0; threads],
+            thread: ThreadId(0),
+            visible_since: None,
+            is_always_visible: true,
+        }
+    }
+
+    /// For each edge key, its calls by the nesting of the caller and of the callee.
+    pub fn calls_by(&self) -> impl Iterator<Item = [ByNesting<Calls>; 2]> {
+        let edges = self.calls.chunks_exact(4);
+        edges.map(|calls| [ByNesting([calls[0], calls[1]]), ByNesting([calls[2], calls[3]])])
+    }
+
+    pub fn sum(tallies: Vec<Self>) -> Self {
+        let sum = tallies.into_iter().reduce(|mut sum, other| {
+            sum.add(other);
+            sum
+        });
+        let mut sum = sum.expect("there is at least one job");
+        sum.merge();
+        sum
+    }
+
+    /// Adds what `other` has seen, with counts of zero.
+    pub fn add_uncounted(&mut self, other: Self) {
+        let count = ByNesting::default();
+        self.runs.extend(other.runs.into_iter().map(|run| RunCount { count, ..run }));
+        self.transfers
+            .extend(other.transfers.into_iter().map(|transfer| Transfer { count, ..transfer }));
+        self.calls.resize(self.calls.len().max(other.calls.len()), Calls::default());
+        self.uncounted_edges = other
+            .calls
+            .chunks_exact(4)
+            .map(|calls| calls.iter().any(|calls| calls.count > 0))
+            .collect();
+        self.merge();
+    }
+
+    fn add(&mut self, mut other: Self) {
+        self.runs.append(&mut other.runs);
+        self.transfers.append(&mut other.transfers);
+        self.gaps.append(&mut other.gaps);
+        self.calls.resize(self.calls.len().max(other.calls.len()), Calls::default());
+        self.calls.iter_mut().zip(other.calls).for_each(|(sum, calls)| *sum = *sum + calls);
+        for (at, time_ns) in other.time_ns {
+            *self.time_ns.entry(at).or_default() += time_ns;
+        }
+        let threads = self.thread_instructions.iter_mut().zip(other.thread_instructions);
+        threads.for_each(|(sum, instructions)| *sum += instructions);
+    }
+
+    fn merge(&mut self) {
+        merge_equal(
+            &mut self.runs,
+            |a, b| {
+                let by_block = a.start.cmp(&b.start).then_with(|| a.block.cmp(&b.block));
+                by_block.then((a.instructions, a.kind).cmp(&(b.instructions, b.kind)))
+            },
+            |sum, run| sum.count += run.count,
+        );
+        merge_equal(
+            &mut self.transfers,
+            |a, b| (a.from, a.to, a.kind).cmp(&(b.from, b.to, b.kind)),
+            |sum, transfer| sum.count += transfer.count,
+        );
+    }
+
+    fn stop_counting(&mut self, clock: &Cost) {
+        if let Some(since) = self.visible_since.take() {
+            self.thread_instructions[self.thread.0 as usize] += clock.instructions - since;
+        }
+    }
+
+    #[cold]
+    fn cover(&mut self, index: usize) -> &mut Calls {
+        self.calls.resize((index + 1).next_multiple_of(4), Calls::default());
+        &mut self.calls[index]
+    }
+}
+
+impl FrameObserver for Tally {
+    fn switch(&mut self, thread: ThreadId, frames: &[Frame], clock: &Cost) {
+        self.stop_counting(clock);
+        self.thread = thread;
+        self.is_always_visible = frames.first().is_none_or(|floor| !floor.is_hidden());
+        let is_visible = frames.last().is_none_or(|top| !top.is_hidden());
+        self.visible_since = is_visible.then_some(clock.instructions);
+    }
+
+    #[inline(always)]
+    fn open(&mut self, frame: &Frame) {
+        if frame.depth() == 0 {
+            self.visible_since.get_or_insert(frame.start.instructions);
+        }
+    }
+
+    #[inline(always)]
+    fn close(&mut self, frame: &Frame, _below: &[Frame], clock: &Cost, _has_end: bool) {
+        let nesting = usize::from(frame.is_caller_nested()) * 2 + usize::from(frame.is_nested());
+        let index = frame.edge.0 as usize * 4 + nesting;
+        let calls =
+            if index < self.calls.len() { &mut self.calls[index] } else { self.cover(index) };
+        calls.count += 1;
+        if !frame.is_edge_nested() {
+            calls.inclusive += *clock - frame.start;
+        }
+        if frame.depth() == 0 && !self.is_always_visible {
+            self.stop_counting(clock);
+        }
+    }
+}
+
+impl Observer for Tally {
+    type Memo = ByNesting<u64>;
+
+    fn learn(&mut self, _: &Step<'_>, _: &Steps) -> Self::Memo {
+        ByNesting::default()
+    }
+
+    #[inline(always)]
+    fn step(&mut self, count: &mut Self::Memo, frame: &Frame, _: &Cost) {
+        count.0[usize::from(frame.is_nested())] += 1;
+    }
+
+    fn tick(&mut self, at: Target, elapsed_ns: u64, frame: &Frame, _: &Cost) {
+        if let Some(at) = at.code {
+            let time_ns =
+                &mut self.time_ns.entry(at).or_default().0[usize::from(frame.is_nested())];
+            *time_ns = time_ns.wrapping_add(elapsed_ns);
+        }
+    }
+
+    fn event(&mut self, event: &Event, clock: &Cost) {
+        if let Event::Gap(gap) = event {
+            self.gaps.push(ThreadGap {
+                thread: self.thread,
+                clock: clock.instructions,
+                gap: gap.clone(),
+            });
+        }
+    }
+
+    fn end_piece(&mut self, clock: &Cost, _: bool) {
+        self.stop_counting(clock);
+    }
+
+    fn retire(&mut self, counts: &mut dyn Iterator<Item = Self::Memo>, steps: &Steps) {
+        let mut run_counts = vec![ByNesting::default(); steps.runs().len()];
+        let mut arrivals: FxHashMap<_, ByNesting<u64>> = FxHashMap::default();
+        for (count, id) in counts.zip(0..).filter(|(count, _)| count.total() > 0) {
+            let step = steps.step(StepId(id));
+            step.runs.iter().for_each(|run| run_counts[run.0 as usize] += count);
+            let Some((cause, Some(to))) =
+                step.arrival.map(|arrival| (arrival.cause, arrival.to.code))
+            else {
+                continue;
+            };
+            let (from, kind) = match cause {
+                Cause::Return { from } => (from, ExitKind::Return),
+                Cause::Resume { from: Some(from), .. } => from,
+                _ => continue,
+            };
+            *arrivals.entry((from, to, kind)).or_default() += count;
+        }
+
+        let arrivals = arrivals.into_iter().map(|((from, to, kind), count)| Transfer {
+            from,
+            to,
+            kind,
+            count,
+        });
+        self.transfers.extend(arrivals);
+        for (run, count) in
+            steps.runs().iter().zip(run_counts).filter(|(_, count)| count.total() > 0)
+        {
+            let (block, instructions, kind) = (run.block.clone(), run.instructions, run.kind);
+            self.runs.push(RunCount { start: block.start(), block, instructions, kind, count });
+            if let Some(Target { code: Some(to), .. }) = run.target {
+                self.transfers.push(Transfer { from: run.last().at, to, kind, count });
+            }
+        }
+        self.merge();
+    }
+}
