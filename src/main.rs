@@ -1,6 +1,7 @@
 //! The `ptprof` command: arguments, progress and messages.
 
 mod commands;
+mod output_file;
 mod terminal;
 
 use std::process::ExitCode;

@@ -3,7 +3,9 @@
 mod doctor;
 mod import;
 mod manual;
+mod reading;
 mod record;
+mod report;
 
 use std::process::ExitCode;
 
@@ -14,6 +16,8 @@ const DEFAULT_RECORDING: &str = "ptprof.data";
 pub enum Command {
     /// Record every branch that a program takes
     Record(record::Arguments),
+    /// Summarise a recording, or write it in another format
+    Report(report::Arguments),
     /// Make a recording of a raw Intel PT stream from another tool
     Import(import::Arguments),
     /// Show what this machine can record, and how to fix what it cannot
@@ -28,6 +32,7 @@ impl Command {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         match self {
             Command::Record(arguments) => record::execute(arguments),
+            Command::Report(arguments) => report::execute(arguments),
             Command::Import(arguments) => import::execute(arguments),
             Command::Doctor => doctor::execute(),
             Command::Completions(arguments) => manual::completions(arguments),
