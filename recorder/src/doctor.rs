@@ -40,7 +40,12 @@ pub struct Diagnosis {
 pub fn diagnose() -> Diagnosis {
     const TOPIC: &str = "software";
     let trial = tempfile::tempdir().during("create a temporary folder").and_then(|folder| {
-        software::record(&["true".into()], &Output::new(folder.path().join("trial")), &|_| {})
+        software::record(
+            &["true".into()],
+            &Output::new(folder.path().join("trial")),
+            Default::default(),
+            &|_| {},
+        )
     });
     let software = match trial {
         Ok(outcome) if outcome.status == 0 => Finding::works(TOPIC, "recorded `true`"),

@@ -59,7 +59,11 @@ pub fn record(
             }
         });
     };
-    let outcome = software::record(command, &options.output, progress)?;
+    let settings = software::Settings {
+        compress_returns: !options.no_return_compression,
+        ..Default::default()
+    };
+    let outcome = software::record(command, &options.output, settings, progress)?;
     if let Some(problem) = why_software {
         let fix = problem.fix().map(|fix| format!("; for Intel PT, {fix}")).unwrap_or_default();
         progress(Progress::Notice(&format!("recorded in software, because {problem}{fix}")));

@@ -74,8 +74,12 @@ impl Mapping {
 
 /// All mappings of the process that has this thread, by address.
 pub(crate) fn mappings(tid: u32) -> io::Result<Vec<Mapping>> {
-    let text = fs::read(format!("/proc/{tid}/maps"))?;
-    Ok(text.split(|&byte| byte == b'\n').filter_map(Mapping::parse).collect())
+    Ok(parse_mappings(&fs::read(format!("/proc/{tid}/maps"))?))
+}
+
+/// The mappings in the text of `/proc/PID/maps`.
+pub(crate) fn parse_mappings(text: &[u8]) -> Vec<Mapping> {
+    text.split(|&byte| byte == b'\n').filter_map(Mapping::parse).collect()
 }
 
 /// Copies memory of the process that has this thread, whatever its protection.

@@ -71,6 +71,7 @@ impl Inherited {
 
 static PROGRAM: AtomicI32 = AtomicI32::new(0);
 static END_REQUESTED: AtomicBool = AtomicBool::new(false);
+static STOP_REQUESTED: AtomicBool = AtomicBool::new(false);
 static SNAPSHOT_REQUESTED: AtomicBool = AtomicBool::new(false);
 
 /// While it lives, a signal that would end ptprof is noted and passed to the program instead.
@@ -84,7 +85,7 @@ impl Shield {
         for signal in ENDING {
             // Under `nohup` a hang-up must not end the recording.
             if signal != libc::SIGHUP || !Inherited::get().ignores(signal) {
-                set_handler(signal, on_ending_signal as *const () as sighandler_t);
+                set_handler(signal, on_signal as *const () as sighandler_t);
             }
         }
         Shield(())
@@ -98,6 +99,24 @@ impl Shield {
     /// Whether a signal has asked for an end since the last call.
     pub fn take_end_request(&self) -> bool {
         END_REQUESTED.swap(false, SeqCst)
+    }
+
+    /// Keeps SIGTSTP from stopping ptprof at once: a traced program cannot get its own while
+    /// its tracer is stopped.
+    pub fn defer_stops(&self) {
+        if !Inherited::get().ignores(libc::SIGTSTP) {
+            set_handler(libc::SIGTSTP, on_signal as *const () as sighandler_t);
+        }
+    }
+
+    /// Stops ptprof until SIGCONT, if a SIGTSTP has been deferred.
+    pub fn stop_if_requested(&self) {
+        if STOP_REQUESTED.swap(false, SeqCst) {
+            set_handler(libc::SIGTSTP, SIG_DFL);
+            // SAFETY: it touches no memory.
+            unsafe { libc::raise(libc::SIGTSTP) };
+            self.defer_stops();
+        }
     }
 
     /// Makes SIGUSR2 a request for a snapshot.
@@ -117,14 +136,14 @@ impl Shield {
 impl Drop for Shield {
     fn drop(&mut self) {
         self.forget_program();
-        for signal in ENDING {
+        for signal in ENDING.into_iter().chain([libc::SIGTSTP]) {
             set_handler(signal, if Inherited::get().ignores(signal) { SIG_IGN } else { SIG_DFL });
         }
     }
 }
 
-extern "C" fn on_ending_signal(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
-    END_REQUESTED.store(true, SeqCst);
+extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
+    if signal == libc::SIGTSTP { &STOP_REQUESTED } else { &END_REQUESTED }.store(true, SeqCst);
     let program = PROGRAM.load(SeqCst);
     // SAFETY: the kernel passes a valid `info`; `kill` is async-signal-safe and errno is restored.
     unsafe {

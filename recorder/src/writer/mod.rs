@@ -112,6 +112,11 @@ impl Writer {
         self.bare_mapping(pid, tid, mapping, time_ns);
     }
 
+    /// Whether readers will find the bytes of a mapping that has just been written.
+    pub fn has_object(&self, mapping: &Mapping) -> bool {
+        lock(&self.objects).has(&mapping.path)
+    }
+
     /// Writes a mapping whose object has been written.
     pub fn bare_mapping(&self, pid: u32, tid: u32, mapping: &Mapping, time_ns: u64) {
         self.side_band(records::mmap2(pid, tid, mapping), pid, tid, time_ns);

@@ -75,6 +75,11 @@ pub(crate) struct Objects {
 }
 
 impl Objects {
+    /// Whether the latest object with this path has a content.
+    pub fn has(&self, path: &Path) -> bool {
+        self.versions.get(path).is_some_and(|&version| version != Version::Unavailable)
+    }
+
     /// The object that must precede the mapping in the recording, if any. `mapped_at` is given
     /// when the process has run on since, and may have rewritten the file.
     pub fn find(

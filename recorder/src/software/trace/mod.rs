@@ -1,0 +1,46 @@
+//! From a thread's log to its stream of packets in the recording.
+
+pub mod log;
+mod packer;
+
+use std::sync::Arc;
+
+pub use self::packer::Packer;
+use super::session::Session;
+use crate::clock::TscClock;
+use crate::writer::Room;
+
+/// One thread's trace. It goes on across `exec`.
+pub struct Stream {
+    session: Arc<Session>,
+    index: u32,
+    tid: u32,
+    pub packer: Packer,
+}
+
+impl Stream {
+    pub fn new(session: &Arc<Session>, tid: u32) -> Self {
+        let index = session.next_stream_index();
+        let packer = Packer::new(session.settings.compress_returns);
+        Stream { session: Arc::clone(session), index, tid, packer }
+    }
+
+    /// Writes the packets out if there are at least `size` bytes of them.
+    pub fn flush_above(&mut self, size: usize) {
+        let packets = self.packer.packets();
+        if packets.len() >= size {
+            let now = TscClock::now_tsc();
+            let room = self.session.writer.trace(self.index, self.tid, None, now, packets);
+            if let Room::Exhausted(reason) = room {
+                self.session.stop_tracing(reason);
+            }
+            self.packer.clear();
+        }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.flush_above(1);
+    }
+}

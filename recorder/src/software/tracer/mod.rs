@@ -1,0 +1,281 @@
+//! Follows the program's threads through ptrace: their signals, and clone, exec and exit.
+
+mod context;
+mod inject;
+mod ptrace;
+mod signals;
+mod start;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+pub use self::ptrace::kill;
+use self::ptrace::{Event, Tracee, UserRegisters};
+use self::signals::Delivery;
+use super::server::Served;
+use super::session::Session;
+use super::trace::Stream;
+use crate::Error;
+use crate::error::During;
+use crate::launch::{Launch, shell_status};
+
+/// How long processes that outlive the program are followed. A daemon must not keep ptprof.
+const GRACE: Duration = Duration::from_secs(1);
+
+const FOLLOWING: &str = "follow the program";
+
+/// How the program ended.
+#[derive(Default)]
+pub struct Ending {
+    /// As a shell reports it.
+    pub status: i32,
+    /// Some of it has run.
+    pub has_started: bool,
+    /// Threads that were let go while they were being traced.
+    pub survivors: usize,
+}
+
+/// A thread that is attached.
+#[derive(Default)]
+struct Task {
+    pid: u32,
+    /// `None` before the first `exec`, after the exit, and once tracing is over.
+    served: Option<Served>,
+    /// The stream of a thread that has left its address space.
+    stream: Option<Stream>,
+    /// As the recording has it.
+    name: Vec<u8>,
+    delivery: Option<Delivery>,
+    is_exiting: bool,
+}
+
+impl Task {
+    /// Takes the rest of the trace from the address space that the thread has left.
+    fn leave_space(&mut self) {
+        if let Some(mut served) = self.served.take() {
+            if let Some(stream) = served.thread.stream().as_mut() {
+                served.thread.finish_without_registers(stream);
+            }
+            self.stream = served.end();
+        }
+    }
+}
+
+struct Tracer<'a> {
+    session: &'a Arc<Session>,
+    launch: &'a Launch,
+    tasks: FxHashMap<Tracee, Task>,
+    /// Events that were reaped out of turn.
+    unhandled: Vec<(Tracee, Event)>,
+    /// New threads that paused before their parents told of them, with how.
+    unclaimed: FxHashMap<Tracee, Event>,
+    /// When the program's own process ended.
+    ended_at: Option<Instant>,
+    is_letting_go: bool,
+    ending: Ending,
+}
+
+/// Attaches the calling thread to a child.
+pub fn attach(pid: u32) -> Result<(), Error> {
+    raise_descriptor_limit();
+    Tracee(pid).seize().map_err(|cause| {
+        Error::Refused(format!(
+            "the software recorder needs ptrace, which is forbidden here ({cause}): leave any \
+             debugger, allow it in the container (--cap-add SYS_PTRACE), or set \
+             kernel.yama.ptrace_scope to 1"
+        ))
+    })
+}
+
+/// Each process of the program takes four descriptors. It keeps the limit that it was forked with.
+fn raise_descriptor_limit() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is valid for both calls.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_max;
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
+}
+
+/// Follows an attached and released program to its end. A failure is left in the session.
+pub fn run(session: &Arc<Session>, launch: &Launch) -> Ending {
+    let root = Task { pid: launch.pid(), ..Task::default() };
+    let mut tracer = Tracer {
+        session,
+        launch,
+        tasks: [(Tracee(launch.pid()), root)].into_iter().collect(),
+        unhandled: Vec::new(),
+        unclaimed: FxHashMap::default(),
+        ended_at: None,
+        is_letting_go: false,
+        ending: Ending::default(),
+    };
+    let mut has_killed = false;
+    while let Some((tracee, event)) = tracer.next_event() {
+        match tracer.handle(tracee, event) {
+            // It has been killed meanwhile, and its next event will say so.
+            Err(Error::System { .. }) if tracer.has_been_killed(tracee) => {}
+            Err(error) => session.fail(error),
+            Ok(()) => {}
+        }
+        if session.has_failed() && !std::mem::replace(&mut has_killed, true) {
+            tracer.tasks.keys().chain(tracer.unclaimed.keys()).for_each(|tracee| kill(tracee.0));
+        }
+    }
+    tracer.ending
+}
+
+impl Tracer<'_> {
+    /// `None` when there is nothing left to follow.
+    fn next_event(&mut self) -> Option<(Tracee, Event)> {
+        loop {
+            if let Some(event) = self.unhandled.pop() {
+                return Some(event);
+            }
+            let Some(ended_at) = self.ended_at else { return ptrace::next_event(true).ok()? };
+            if ended_at.elapsed() > GRACE && !std::mem::replace(&mut self.is_letting_go, true) {
+                // One that cannot be interrupted is ending.
+                self.tasks.keys().for_each(|tracee| drop(tracee.interrupt()));
+            }
+            match ptrace::next_event(false).ok()? {
+                Some(event) => return Some(event),
+                // A process's first thread lingers as long as any other, attached or not.
+                None if self.is_letting_go && self.tasks.values().all(|task| task.is_exiting) => {
+                    return None;
+                }
+                None => std::thread::sleep(Duration::from_micros(100)),
+            }
+        }
+    }
+
+    fn has_been_killed(&self, tracee: Tracee) -> bool {
+        self.unhandled.iter().any(|&(other, _)| other == tracee) || tracee.has_left_stop()
+    }
+
+    fn handle(&mut self, tracee: Tracee, event: Event) -> Result<(), Error> {
+        if let Event::Ended(status) = event {
+            self.ended(tracee, status);
+            return Ok(());
+        }
+        if self.session.has_failed() && event != Event::Exiting {
+            kill(tracee.0);
+            return Ok(());
+        }
+        let Some(task) = self.tasks.get_mut(&tracee) else {
+            if event == Event::Exiting {
+                return tracee.resume(0).during(FOLLOWING);
+            }
+            self.unclaimed.insert(tracee, event);
+            return Ok(());
+        };
+        match event {
+            Event::Signal(signal) => {
+                let Some(served) = &task.served else {
+                    return self.resume(tracee, signal);
+                };
+                task.delivery = Some(Delivery::begin(tracee, &served.thread, signal)?);
+                return Ok(());
+            }
+            Event::Paused { by_job_control } => return self.paused(tracee, by_job_control),
+            Event::Cloned => self.cloned(tracee)?,
+            Event::Executed => self.executed(tracee)?,
+            Event::Exiting => {
+                let result = self.exiting(tracee);
+                return tracee.resume(0).during(FOLLOWING).and(result);
+            }
+            Event::SystemCall | Event::Ended(_) => {}
+        }
+        self.resume(tracee, 0)
+    }
+
+    fn resume(&self, tracee: Tracee, signal: i32) -> Result<(), Error> {
+        // Any stop uses up an earlier interrupt.
+        if self.is_letting_go {
+            tracee.interrupt().during(FOLLOWING)?;
+        }
+        tracee.resume(signal).during(FOLLOWING)
+    }
+
+    fn task(&mut self, tracee: Tracee) -> &mut Task {
+        self.tasks.get_mut(&tracee).expect("only known threads are handled")
+    }
+
+    fn paused(&mut self, tracee: Tracee, by_job_control: bool) -> Result<(), Error> {
+        let task = self.task(tracee);
+        if let (Some(delivery), Some(served)) = (task.delivery.take(), &task.served) {
+            delivery.finish(tracee, &served.thread)?;
+        }
+        if task.pid == self.launch.pid() {
+            self.session.set_program_stopped(by_job_control);
+        }
+        if self.is_letting_go {
+            return self.let_go(tracee);
+        }
+        if by_job_control { tracee.listen() } else { tracee.resume(0) }.during(FOLLOWING)
+    }
+
+    /// Detaches from a paused thread, which goes on natively.
+    fn let_go(&mut self, tracee: Tracee) -> Result<(), Error> {
+        if let Some(Served { thread, .. }) = &self.task(tracee).served {
+            let mut live = tracee.registers().during(FOLLOWING)?;
+            signals::hide_interruption(thread, &mut live);
+            let program = UserRegisters { gs_base: 0, ..thread.interrupt(&live)? };
+            tracee.set_registers(&program).during(FOLLOWING)?;
+            self.ending.survivors += 1;
+        }
+        tracee.detach().during(FOLLOWING)?;
+        self.forget(tracee);
+        Ok(())
+    }
+
+    /// The last moment at which a thread's registers tell how far it got.
+    fn exiting(&mut self, tracee: Tracee) -> Result<(), Error> {
+        let session = self.session;
+        let task = self.task(tracee);
+        task.is_exiting = true;
+        if task.pid == tracee.0 {
+            tracee.spare_at_exit().during(FOLLOWING)?;
+        }
+        let Some(served) = &task.served else { return Ok(()) };
+        let name = start::thread_name(tracee);
+        if name != task.name && !name.is_empty() {
+            session.writer.comm(task.pid, tracee.0, &name, false, session.clock.now_ns());
+        }
+        let mut live = tracee.registers().during(FOLLOWING)?;
+        // It may have been killed between the kernel's building a frame and the pause after that.
+        if let Some(delivery) = task.delivery.take() {
+            live = delivery.registers;
+        }
+        served.thread.interrupt(&live)?;
+        task.leave_space();
+        Ok(())
+    }
+
+    fn ended(&mut self, tracee: Tracee, status: i32) {
+        self.unclaimed.remove(&tracee);
+        self.forget(tracee);
+        if tracee.0 == self.launch.pid() && self.ended_at.is_none() {
+            self.launch.shield.forget_program();
+            self.session.set_program_stopped(false);
+            self.ending.status = shell_status(status);
+            self.ended_at = Some(Instant::now());
+        }
+    }
+
+    /// Completes what the recording has of a thread.
+    fn forget(&mut self, tracee: Tracee) {
+        let Some(mut task) = self.tasks.remove(&tracee) else { return };
+        task.leave_space();
+        if task.stream.take().is_some() {
+            let Session { writer, clock, .. } = &**self.session;
+            if task.pid == tracee.0 {
+                writer.jit_names(task.pid);
+            }
+            writer.exit(task.pid, tracee.0, clock.now_ns());
+        }
+    }
+}
