@@ -5,6 +5,7 @@
 
 mod analysis;
 mod cost;
+mod disassembly;
 pub mod frames;
 pub mod output;
 pub mod profile;

@@ -6,6 +6,7 @@ mod manual;
 mod reading;
 mod record;
 mod report;
+mod tables;
 
 use std::process::ExitCode;
 

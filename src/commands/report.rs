@@ -9,6 +9,7 @@ use ptprof_analysis::{Analysis, ProfileOptions};
 use ptprof_decoder::{Backend, ThreadId};
 
 use super::reading::{Input, ReadOptions};
+use super::tables::TableOptions;
 use crate::output_file::{is_stdout, write_to};
 use crate::terminal;
 
@@ -34,13 +35,21 @@ pub struct ReportOptions {
     #[arg(long)]
     separate_threads: bool,
 
+    #[command(flatten)]
+    tables: TableOptions,
+
     /// Where to write the report; - is standard output
     #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
 }
 
 pub fn execute(Arguments { input, report, read }: Arguments) -> anyhow::Result<ExitCode> {
-    read.analyse(input.path(), |analysis| report.write_callgrind(analysis, &read))?;
+    read.analyse(input.path(), |analysis| {
+        if report.tables.parquet {
+            return report.tables.write(analysis, &read, report.output.as_deref());
+        }
+        report.write_callgrind(analysis, &read)
+    })?;
     Ok(ExitCode::SUCCESS)
 }
 

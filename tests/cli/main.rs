@@ -3,3 +3,4 @@
 
 mod record;
 mod support;
+mod tables;

@@ -1,6 +1,7 @@
 //! One module for each output format. None of them decodes or tracks frames by itself.
 
 pub mod callgrind;
+pub mod parquet;
 mod text;
 
 use ptprof_decoder::Recording;

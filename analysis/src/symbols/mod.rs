@@ -100,7 +100,7 @@ impl<'r> Symbols<'r> {
     }
 
     /// The object that owns the functions of `object`, as in [`FunctionRef::object`].
-    fn base_object(&self, object: ObjectId) -> ObjectId {
+    pub fn base_object(&self, object: ObjectId) -> ObjectId {
         self.recording.objects()[object.0 as usize].base
     }
 
