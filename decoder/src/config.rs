@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::code::{CodeAddress, ObjectId};
+use crate::errata::Errata;
 
 /// An Intel processor model, which selects the errata to allow for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +64,8 @@ impl AddressFilter {
 pub struct TraceConfig {
     /// The processor, if the recording names it.
     pub cpu: Option<Cpu>,
+    /// Its errata.
+    pub errata: Errata,
     /// Whether a return may be a TNT bit.
     pub return_compression: bool,
     /// Whether there are TSC packets, and constants to convert them.
@@ -81,4 +84,14 @@ pub struct TraceConfig {
     pub traces_kernel: bool,
     /// The address filters; with none that is not `stops`, all code is traced.
     pub filters: Vec<AddressFilter>,
+}
+
+impl TraceConfig {
+    /// Whether the address filters leave out the code at `at`.
+    pub fn is_filtered_out(&self, at: CodeAddress) -> bool {
+        let ranges = |stops| self.filters.iter().filter(move |filter| filter.stops == stops);
+        let is_selected =
+            ranges(false).next().is_none() || ranges(false).any(|filter| filter.contains(at));
+        !is_selected || ranges(true).any(|filter| filter.contains(at))
+    }
 }

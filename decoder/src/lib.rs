@@ -3,6 +3,7 @@
 mod bytes;
 pub mod code;
 pub mod config;
+pub mod errata;
 pub mod error;
 pub mod flow;
 pub mod jitdump;
@@ -22,6 +23,7 @@ pub use code::{
     Unavailable, Validity,
 };
 pub use config::{AddressFilter, Cpu, TraceConfig, TscConversion};
+pub use errata::Errata;
 pub use error::{Defect, Error};
 pub use flow::{
     Arrival, Batch, Block, Branch, Cause, Consumer, DecodeOptions, Event, ExitKind, Gap, GapReason,

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
+use crate::errata::Errata;
+
 /// The bytes of a PSB packet, which no other run of packets can hold.
 pub const PSB: [u8; 16] = *b"\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82";
 
@@ -276,7 +278,11 @@ fn parse_extended(bytes: &[u8]) -> Parsed {
         },
         0x03 => (Packet::Cbr(payload(4)? as u8), 4),
         0x73 => {
+            const RESERVED: u64 = 0xfe_00ff_0000;
             let value = payload(7)?;
+            if value & RESERVED != 0 {
+                return Err(PacketError::Invalid);
+            }
             (Packet::Tma { ctc: value as u16, fast_counter: (value >> 24) as u16 & 0x1ff }, 7)
         }
         0x43 => {
@@ -329,12 +335,18 @@ pub struct Packets<'a> {
     bytes: &'a [u8],
     offset: usize,
     block: ItemBlock,
+    errata: Errata,
 }
 
 impl<'a> Packets<'a> {
     /// Starts at `offset`, where a packet must begin.
     pub fn at(bytes: &'a [u8], offset: usize) -> Self {
-        Packets { bytes, offset, block: ItemBlock::Closed }
+        Packets { bytes, offset, block: ItemBlock::Closed, errata: Errata::default() }
+    }
+
+    /// Allows for the errata of the processor that wrote the bytes.
+    pub fn with_errata(self, errata: Errata) -> Self {
+        Packets { errata, ..self }
     }
 
     /// Starts at the first PSB.
@@ -350,7 +362,7 @@ impl Iterator for Packets<'_> {
     fn next(&mut self) -> Option<Self::Item> {
         let start = self.offset;
         let rest = self.bytes.get(start..).filter(|rest| !rest.is_empty())?;
-        match Packet::parse(rest, self.block) {
+        match self.errata.parse(rest, self.block) {
             Ok((packet, length)) => {
                 self.offset += length;
                 self.block = packet.block_open_after(self.block);

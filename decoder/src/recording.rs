@@ -120,8 +120,7 @@ impl Recording {
         let filters = code.resolve(&index.trace_info.filters());
         let config = TraceConfig { filters, ..index.config.clone() };
 
-        let image_spaces = &code.image_spaces;
-        let scheduler = Scheduler { file: &file, config: &config, tasks: &tasks, image_spaces };
+        let scheduler = Scheduler { file: &file, config: &config, tasks: &tasks, code: &code };
         let mut streams = Vec::new();
         for (mut stream, notes) in stream::assemble(&file, &index) {
             scheduler.assign(&mut stream, &notes);

@@ -31,8 +31,10 @@ pub(crate) fn first_sync_point(
         // The window may have ended inside a longer run of the pattern.
         let offset = Some(found + find_psb(&bytes[found..])?).filter(|&offset| offset < end)?;
         let mut timer = Timer::new(config, buffer.reference_tsc);
-        let packets =
-            Packets::at(bytes, offset).take(MOST_PACKETS).map_while(|(_, packet)| packet.ok());
+        let packets = Packets::at(bytes, offset)
+            .with_errata(config.errata)
+            .take(MOST_PACKETS)
+            .map_while(|(_, packet)| packet.ok());
         packets.take_while(|packet| *packet != Packet::PsbEnd).find(|packet| timer.observe(packet));
         Some(SyncPoint { position: buffer.position + offset as u64, time_ns: timer.now_ns() })
     })
@@ -47,6 +49,8 @@ pub(crate) struct Entry {
     pub sync: u64,
     /// It is in the midst of traced kernel code, which runs on across a switch.
     pub is_in_kernel: bool,
+    /// Where tracing resumes, if a system call had turned it off.
+    pub after_system_call: Option<u64>,
     /// Trace was lost since the entry before.
     pub loss: Option<Loss>,
 }
@@ -68,6 +72,9 @@ pub(crate) struct Scanner<'r> {
     /// The first PSB after `sync`, once it has been looked for.
     ahead: Option<Option<SyncPoint>>,
     state: State,
+    last_ip: u64,
+    /// Tracing last went off at an instruction, not at an interrupt.
+    is_in_system_call: bool,
     /// What has been lost since the last entry.
     pub loss: Option<Loss>,
 }
@@ -77,6 +84,7 @@ enum State {
     /// With the position of a MODE.Exec, which belongs to the coming TIP.PGE.
     Disabled(Option<u64>),
     Enabled,
+    Interrupted,
     Status {
         has_fup: bool,
     },
@@ -98,11 +106,13 @@ impl<'r> Scanner<'r> {
             sync: None,
             ahead: None,
             state: State::Disabled(None),
+            last_ip: 0,
+            is_in_system_call: true,
             loss: None,
         }
     }
 
-    /// The next entry that `is_due` accepts. It must accept none before `earliest_ns`.
+    /// The next entry that `is_due` accepts, leaving out the PSB periods before `earliest_ns`.
     pub fn seek(&mut self, earliest_ns: u64, is_due: impl Fn(&Entry) -> bool) -> Option<Entry> {
         self.skip_towards(earliest_ns);
         std::iter::from_fn(|| self.next_entry()).find(is_due)
@@ -130,7 +140,8 @@ impl<'r> Scanner<'r> {
         if let Some(position) = target {
             let index = stream.buffers.partition_point(|buffer| buffer.end() <= position);
             let buffer = &stream.buffers[index];
-            self.packets = Packets::at(buffer.bytes(file), (position - buffer.position) as usize);
+            self.packets = Packets::at(buffer.bytes(file), (position - buffer.position) as usize)
+                .with_errata(config.errata);
             (self.next_buffer, self.base, self.loss) = (index + 1, buffer.position, None);
             self.trail.reach(buffer.file_offset + (position - buffer.position) as usize);
         }
@@ -154,8 +165,10 @@ impl<'r> Scanner<'r> {
         self.loss = self.loss.or(buffer.loss_before);
         self.sync = self.sync.filter(|_| buffer.loss_before.is_none());
         let bytes = buffer.bytes(self.file);
-        self.packets =
-            self.sync.map_or_else(|| Packets::from_first_psb(bytes), |_| Packets::at(bytes, 0));
+        self.packets = self
+            .sync
+            .map_or_else(|| Packets::from_first_psb(bytes), |_| Packets::at(bytes, 0))
+            .with_errata(self.config.errata);
         Some(())
     }
 
@@ -164,11 +177,17 @@ impl<'r> Scanner<'r> {
         let traces_kernel = self.config.traces_kernel;
         loop {
             let (position, packet) = self.next_packet()?;
-            let mut found = None;
+            if let Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(ip) | Packet::Fup(ip) =
+                packet
+            {
+                self.last_ip = ip.resolve(self.last_ip).unwrap_or(self.last_ip);
+            }
+            let (mut found, mut after_system_call) = (None, None);
             self.state = match (packet, self.state) {
+                (Packet::Tnt { .. } | Packet::Tip(_), Interrupted | Overflowed) => Enabled,
                 (Packet::Tnt { .. } | Packet::Tip(_) | Packet::Pad, _) => continue,
                 (Packet::Psb, _) => {
-                    (self.sync, self.ahead) = (Some(position), None);
+                    (self.sync, self.ahead, self.last_ip) = (Some(position), None, 0);
                     Status { has_fup: false }
                 }
                 (Packet::Fup(_), Status { .. }) => Status { has_fup: true },
@@ -176,11 +195,17 @@ impl<'r> Scanner<'r> {
                     found = self.sync.map(|sync| (sync, traces_kernel));
                     Enabled
                 }
-                (Packet::PsbEnd | Packet::TipPgd(_), _) => Disabled(None),
+                (Packet::PsbEnd, _) => Disabled(None),
+                (Packet::Fup(_), Enabled) => Interrupted,
+                (Packet::TipPgd(_), state) => {
+                    self.is_in_system_call = state != Interrupted;
+                    Disabled(None)
+                }
                 (Packet::ModeExec { .. }, Disabled(_)) => Disabled(Some(position)),
                 (Packet::TipPge(_), state) => {
                     let mode = if let Disabled(mode) = state { mode } else { None };
                     found = Some((mode.unwrap_or(position), false));
+                    after_system_call = self.is_in_system_call.then_some(self.last_ip);
                     Enabled
                 }
                 (Packet::Overflow, _) => {
@@ -203,6 +228,7 @@ impl<'r> Scanner<'r> {
                     time_ns,
                     sync,
                     is_in_kernel,
+                    after_system_call,
                     loss: self.loss.take(),
                 });
             }

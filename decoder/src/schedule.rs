@@ -5,7 +5,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use crate::bytes::{Bytes, Trail};
-use crate::code::SpaceId;
+use crate::code::CodeImages;
 use crate::config::TraceConfig;
 use crate::perf::sideband::AuxNote;
 use crate::recording::ThreadId;
@@ -32,7 +32,7 @@ pub(crate) struct Scheduler<'r> {
     pub file: &'r Bytes,
     pub config: &'r TraceConfig,
     pub tasks: &'r Tasks<'r>,
-    pub image_spaces: &'r [(u32, SpaceId)],
+    pub code: &'r CodeImages,
 }
 
 impl Scheduler<'_> {
@@ -65,8 +65,18 @@ impl Scheduler<'_> {
     }
 
     fn turn(&self, switch: &Switch, position: u64, sync: u64) -> Turn {
-        let (thread, space) = (ThreadId(switch.task as u32), self.image_spaces[switch.image].1);
+        let (thread, space) =
+            (ThreadId(switch.task as u32), self.code.image_spaces[switch.image].1);
         Turn { position, thread, space, time_ns: switch.time_ns, loss_before: None, sync }
+    }
+
+    /// Without MTC packets the time may stand still across an exec. The first instruction of the
+    /// new program shows it all the same.
+    fn starts_program(&self, switch: &Switch, entry: &Entry) -> bool {
+        let image = &self.tasks.images[switch.image];
+        let is_exec = image.parent.is_none() && image.start_ns == switch.time_ns;
+        let space = self.code.space(self.code.image_spaces[switch.image].1);
+        is_exec && entry.after_system_call.is_some_and(|address| space.is_entry_point(address))
     }
 
     fn lose_blackouts(&self, stream: &mut Stream, blackouts: &[Range<u64>]) {
@@ -89,6 +99,7 @@ impl Scheduler<'_> {
     fn turns_by_time(&self, stream: &Stream, mut switches: &[Switch]) -> Vec<Turn> {
         let is_due = |switch: &Switch, entry: &Entry| {
             entry.time_ns >= if entry.is_in_kernel { switch.time_ns } else { switch.earliest_ns }
+                || self.starts_program(switch, entry)
         };
         let mut scanner = Scanner::new(self.file, self.config, stream);
         let mut turns: Vec<Turn> = Vec::new();

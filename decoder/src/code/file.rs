@@ -41,7 +41,8 @@ impl Segment {
 
 pub(super) struct Image {
     bytes: Bytes,
-    is_elf: bool,
+    /// `None` unless it is an ELF file.
+    pub entry_point: Option<u64>,
     pub bitness: u8,
     /// Executable ones first.
     pub segments: Vec<Segment>,
@@ -51,15 +52,16 @@ impl Image {
     fn new(bytes: Bytes) -> Image {
         let wide = segments::<FileHeader64<LittleEndian>>(&bytes).map(|found| (64, found));
         let parsed = wide.or_else(|| Some((32, segments::<FileHeader32<LittleEndian>>(&bytes)?)));
-        let is_elf = parsed.is_some();
+        let entry_point = parsed.as_ref().map(|(_, (entry_point, _))| *entry_point);
+        let parsed = parsed.map(|(bitness, (_, segments))| (bitness, segments));
         // A program may map any file and run it. Offsets then serve as addresses.
         let whole = || (64, vec![Segment { offsets: 0..bytes.len() as u64, address: 0 }]);
         let (bitness, segments) = parsed.unwrap_or_else(whole);
-        Image { bytes, is_elf, bitness, segments }
+        Image { bytes, entry_point, bitness, segments }
     }
 
     pub fn elf(&self) -> Option<&[u8]> {
-        self.is_elf.then_some(&self.bytes)
+        self.entry_point.map(|_| &*self.bytes)
     }
 
     /// The virtual address of a file offset, and the code from there to the end of its segment.
@@ -86,9 +88,13 @@ impl Image {
     }
 }
 
-/// Data segments are left out: if a program runs one, the file does not say what it holds.
-fn segments<Header: FileHeader<Endian = LittleEndian>>(bytes: &[u8]) -> Option<Vec<Segment>> {
-    let headers = Header::parse(bytes).ok()?.program_headers(LittleEndian, bytes).ok()?;
+/// The entry point and the segments. Data segments are left out: if a program runs one, the
+/// file does not say what it holds.
+fn segments<Header: FileHeader<Endian = LittleEndian>>(
+    bytes: &[u8],
+) -> Option<(u64, Vec<Segment>)> {
+    let file_header = Header::parse(bytes).ok()?;
+    let headers = file_header.program_headers(LittleEndian, bytes).ok()?;
     let has = |header: &Header::ProgramHeader, flag| header.p_flags(LittleEndian) & flag != 0;
     let mut loaded: Vec<_> = (headers.iter())
         .filter(|header| header.p_type(LittleEndian) == elf::PT_LOAD)
@@ -101,7 +107,10 @@ fn segments<Header: FileHeader<Endian = LittleEndian>>(bytes: &[u8]) -> Option<V
         let end = offset.saturating_add(size.min(u64::MAX - address)).min(bytes.len() as u64);
         (offset < end).then_some(Segment { offsets: offset..end, address })
     };
-    Some(loaded.into_iter().filter_map(segment).collect())
+    Some((
+        file_header.e_entry(LittleEndian).into(),
+        loaded.into_iter().filter_map(segment).collect(),
+    ))
 }
 
 /// The GNU build id of an ELF file.

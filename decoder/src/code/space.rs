@@ -124,6 +124,14 @@ impl<'r> Space<'r> {
         self.frozen_at_ns.is_none() && self.user.has_versions() || self.kernel.has_versions()
     }
 
+    /// Whether `address` is the entry point of the file that was first mapped there.
+    pub(crate) fn is_entry_point(&self, address: u64) -> bool {
+        self.code_at(address, 0).0.is_ok_and(|code| {
+            let file = self.objects[code.at.object.0 as usize].file.as_ref();
+            file.and_then(|file| file.image().ok()?.entry_point) == Some(code.at.address)
+        })
+    }
+
     fn read(&self, piece: &Piece, run_time_address: u64) -> Result<Code<'r>, MissingCode> {
         let (id, found) = match piece.source {
             Source { content: Content::Mapped, file: Some(view) } => {

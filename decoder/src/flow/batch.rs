@@ -4,7 +4,8 @@ use rustc_hash::FxHashMap;
 
 use super::follower::Shared;
 use super::hot::replay;
-use super::lane::{Drafts, Lane, TimeNeeds};
+use super::lane::{Lane, TimeNeeds};
+use super::leg::Drafts;
 use crate::Slice;
 
 /// More lanes than this run out of registers.

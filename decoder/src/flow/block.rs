@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use iced_x86::{Code, DecoderError, DecoderOptions, FlowControl, Mnemonic};
+use iced_x86::{Code, DecoderError, DecoderOptions, FlowControl, Mnemonic, Register};
 
 use crate::{CodeAddress, Space, Validity};
 
@@ -92,6 +92,13 @@ pub struct Branch {
     pub kind: ExitKind,
 }
 
+/// An instruction that is no branch, and that a packet can stand for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Landmark {
+    PtWrite,
+    Cr3Write,
+}
+
 /// Where one instruction of a block lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Instruction {
@@ -114,7 +121,7 @@ pub struct Block {
     seams: Box<[(u32, CodeAddress)]>,
     lengths: Box<[u8]>,
     branches: Box<[Branch]>,
-    ptwrites: Box<[u32]>,
+    landmarks: Box<[(u32, Landmark)]>,
     bitness: u8,
 }
 
@@ -202,9 +209,10 @@ impl Block {
         None
     }
 
-    /// The index of the first PTWRITE at or after `first`.
-    pub(super) fn next_ptwrite(&self, first: u32) -> Option<u32> {
-        self.ptwrites.iter().copied().find(|&index| index >= first)
+    /// The index of the first such instruction at or after `first`.
+    pub(super) fn next_landmark(&self, kind: Landmark, first: u32) -> Option<u32> {
+        let later = &self.landmarks[self.landmarks.partition_point(|&(index, _)| index < first)..];
+        later.iter().find(|landmark| landmark.1 == kind).map(|landmark| landmark.0)
     }
 
     /// Code at one `CodeAddress` never changes, so these fix everything else.
@@ -245,7 +253,7 @@ pub(super) struct BlockReader {
     seams: Vec<(u32, CodeAddress)>,
     lengths: Vec<u8>,
     branches: Vec<Branch>,
-    ptwrites: Vec<u32>,
+    landmarks: Vec<(u32, Landmark)>,
     size: u32,
 }
 
@@ -276,7 +284,7 @@ impl BlockReader {
         self.seams.clear();
         self.lengths.clear();
         self.branches.clear();
-        self.ptwrites.clear();
+        self.landmarks.clear();
         self.size = 0;
         let mut start = first.at;
         let mut expected = first.at;
@@ -323,7 +331,7 @@ impl BlockReader {
             seams: self.seams[..].into(),
             lengths: self.lengths[..].into(),
             branches: self.branches[..].into(),
-            ptwrites: self.ptwrites[..].into(),
+            landmarks: self.landmarks[..].into(),
             bitness,
         };
         (Some(block), validity)
@@ -337,8 +345,17 @@ impl BlockReader {
             iced_x86::Decoder::new(bitness.into(), bytes, DecoderOptions::NO_INVALID_CHECK);
         let mut instruction = iced_x86::Instruction::default();
         for _ in 0..limit {
+            let start = decoder.position();
             decoder.decode_out(&mut instruction);
             match decoder.last_error() {
+                // iced does not know APX. Its JMPABS is traced like an indirect jump.
+                DecoderError::InvalidInstruction
+                    if bitness == 64 && bytes[start..].starts_with(&[0xd5, 0x00, 0xa1]) =>
+                {
+                    instruction = iced_x86::Instruction::default();
+                    instruction.set_code(Code::Jmp_rm64);
+                    instruction.set_len(11);
+                }
                 DecoderError::None if self.size < LARGEST_BLOCK => {}
                 DecoderError::NoMoreBytes => return Stop::BytesEnd,
                 _ => return Stop::BlockEnds,
@@ -358,7 +375,11 @@ impl BlockReader {
                     return Stop::BlockEnds;
                 }
             } else if matches!(instruction.code(), Code::Ptwrite_rm32 | Code::Ptwrite_rm64) {
-                self.ptwrites.push(index);
+                self.landmarks.push((index, Landmark::PtWrite));
+            } else if matches!(instruction.code(), Code::Mov_cr_r32 | Code::Mov_cr_r64)
+                && instruction.op0_register() == Register::CR3
+            {
+                self.landmarks.push((index, Landmark::Cr3Write));
             }
         }
         Stop::BytesEnd

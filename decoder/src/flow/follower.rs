@@ -229,6 +229,29 @@ impl Follower {
         }
     }
 
+    /// Whether the thread can get to `address` without a packet. It stays where it is.
+    pub fn can_reach(&mut self, shared: &mut Shared<'_, '_>, address: u64) -> bool {
+        self.settle(&mut shared.engine.graph);
+        let (mut cursor, input) = (self.track.cursor, Input::Reach(address));
+        for _ in (0..LONGEST_SILENT_WALK).take_while(|_| self.is_following()) {
+            let transition =
+                shared.engine.transition(cursor, input, None, self.now_ns, shared.ends_step);
+            match transition.outcome {
+                Outcome::Again(_) => cursor = transition.next,
+                outcome => return outcome == Outcome::Done,
+            }
+        }
+        false
+    }
+
+    /// Whether the next instruction is a VMLAUNCH or a VMRESUME.
+    pub fn is_at_vm_entry(&self, graph: &Graph<'_>) -> bool {
+        let next = self.position(graph).and_then(|target| target.code);
+        let bytes =
+            next.and_then(|at| graph.recording.objects()[at.object.0 as usize].code_at(at.address));
+        matches!(bytes, Some([0x0f, 0x01, 0xc2 | 0xc3, ..]))
+    }
+
     /// Walks until an input that did not come as a token is used up.
     pub fn feed(&mut self, shared: &mut Shared<'_, '_>, mut input: Input) {
         self.is_stalled = false;

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 
-use super::follower::{Draft, Follower, Shared};
+use super::follower::{Follower, Shared};
+use super::leg::{Drafts, Leg};
 use super::piece::GapReason;
 use super::reader::{Item, Reader};
 use super::rules::{Rules, Status};
-use super::step::StepId;
 use super::tokens::{Timing, Token};
-use crate::{ItemBlock, Packet, Recording, Slice, Timer, Turn};
+use crate::{ItemBlock, Packet, Recording, Slice, Timer};
 
 /// How much of the trace's time is needed.
 #[derive(Clone, Copy)]
@@ -17,22 +17,6 @@ pub(super) struct TimeNeeds {
     pub ticks: bool,
     /// Some code changes, so the time picks its version.
     pub versions: bool,
-}
-
-/// A stretch of one turn.
-struct Leg {
-    turn: Turn,
-    start: u64,
-    end: u64,
-    /// The index of its slice in the batch. Without one it is read only for the state it leaves.
-    slice: Option<usize>,
-}
-
-/// Where finished drafts go, and where their memory comes from.
-#[derive(Default)]
-pub(super) struct Drafts {
-    pub finished: Vec<(usize, Draft)>,
-    pub spare: Vec<Vec<StepId>>,
 }
 
 pub(super) struct Lane<'r> {
@@ -60,28 +44,7 @@ impl<'r> Lane<'r> {
     ) -> Self {
         let (recording, first) = (shared.engine.graph.recording, slices[0].1);
         let stream = &recording.streams()[first.stream];
-        let turns = &stream.turns;
-
-        let mut legs = VecDeque::new();
-        if first.sync < first.range.start {
-            let earliest = turns.partition_point(|turn| turn.position <= first.sync) - 1;
-            legs.extend((earliest..=first.turn).map(|index| {
-                let end = turns.get(index + 1).map_or(u64::MAX, |next| next.position);
-                Leg {
-                    turn: turns[index],
-                    start: first.sync.max(turns[index].position),
-                    end: end.min(first.range.start),
-                    slice: None,
-                }
-            }));
-        }
-        legs.extend(slices.iter().map(|&(index, slice)| Leg {
-            turn: turns[slice.turn],
-            start: slice.range.start,
-            end: slice.range.end,
-            slice: Some(index),
-        }));
-
+        let legs = Leg::plan(stream, slices);
         let reader = Reader::new(recording, stream, first.sync);
         let mut lane = Self {
             follower: Follower::new(legs[0].turn.space),
@@ -122,27 +85,16 @@ impl<'r> Lane<'r> {
 
     fn begin_leg(&mut self, shared: &mut Shared<'_, 'r>, drafts: &mut Drafts) {
         let Some(leg) = self.legs.front() else { return };
-        self.follower.now_ns = self.timer.now_ns().unwrap_or(0).max(leg.turn.time_ns);
         self.last_tick_ns = None;
-        let steps = drafts.spare.pop().unwrap_or_default();
-        self.follower.begin(&mut shared.engine.graph, leg.turn.space, steps);
-        if let Some(loss) = leg.turn.loss_before.filter(|_| leg.start == leg.turn.position) {
-            self.follower.lose(&mut shared.engine.graph, GapReason::Lost(loss));
-        }
+        leg.begin(&mut self.follower, &mut shared.engine.graph, self.timer.now_ns(), drafts);
     }
 
     fn finish_leg(&mut self, shared: &mut Shared<'_, 'r>, drafts: &mut Drafts) {
-        let mut ahead = self.reader.clone();
-        if self.unsynchronised.is_none()
-            && let Item::Packet(Packet::Psb) = ahead.next()
-            && let Some(status) = Status::peek(ahead)
-        {
-            Rules::before_psb(&mut self.follower, shared, &status);
+        if self.unsynchronised.is_none() {
+            Rules::before_cut(&mut self.follower, shared, self.reader.clone());
         }
-        let draft = self.follower.finish(&mut shared.engine.graph);
-        match self.legs.pop_front().and_then(|leg| leg.slice) {
-            Some(slice) => drafts.finished.push((slice, draft)),
-            None => drafts.spare.push(draft.steps),
+        if let Some(leg) = self.legs.pop_front() {
+            leg.finish(&mut self.follower, &mut shared.engine.graph, drafts);
         }
         self.begin_leg(shared, drafts);
     }
@@ -209,9 +161,7 @@ impl<'r> Lane<'r> {
             Packet::Mtc(_) | Packet::Cyc(_) if !self.needs.ticks && !self.needs.versions => return,
             Packet::Psb => {
                 self.status = Status::peek(self.reader.clone());
-                if let Some(status) = &self.status {
-                    Rules::before_psb(&mut self.follower, shared, status);
-                }
+                Rules::before_psb(&mut self.follower, shared, self.status.as_ref());
                 self.rules.after_psb(&mut self.follower, self.status.as_ref());
                 self.timer = Timer::new(self.recording.config(), self.reader.reference_tsc());
             }
@@ -229,7 +179,7 @@ impl<'r> Lane<'r> {
             self.rules.start(&mut self.follower, shared, &status);
         }
         if !matches!(packet, Packet::Psb) {
-            self.rules.apply(&packet, &mut self.follower, shared);
+            self.rules.apply(&packet, &self.reader, &mut self.follower, shared);
         }
 
         if self.needs.ticks

@@ -22,6 +22,7 @@ mod follower;
 mod graph;
 mod hot;
 mod lane;
+mod leg;
 mod piece;
 mod reader;
 mod rules;

@@ -75,7 +75,8 @@ impl<'r> Reader<'r> {
         if self.bytes.is_empty() {
             return Item::End;
         }
-        let Ok((packet, length)) = Packet::parse(self.bytes, self.block) else {
+        let Ok((packet, length)) = self.recording.config().errata.parse(self.bytes, self.block)
+        else {
             // A loss cuts the stream anywhere, so a broken packet just before one is part of it.
             const LONGEST_PACKET: usize = 16;
             let is_cut = self.bytes.len() < LONGEST_PACKET

@@ -12,6 +12,8 @@ enum Fup {
     /// It marks an interruption, and a TIP or TIP.PGD says what came next.
     #[default]
     Interrupts,
+    /// The same, for a transaction that aborted.
+    Aborts,
     /// It only says where the packet before it happened.
     Locates,
     /// It names a PTWRITE, which has been walked already.
@@ -41,16 +43,27 @@ impl Status {
             }
         }
         // Erratum BDM70: a PSB+ just before a TIP.PGE has a FUP although tracing is off.
-        while status.address.is_some()
-            && let Item::Packet(packet) = reader.next()
-        {
-            match packet {
-                Packet::TipPge(_) => status.address = None,
-                _ if is_flow(&packet) => break,
-                _ => {}
-            }
-        }
+        status.address.take_if(|_| matches!(next_flow(&mut reader), Some(Packet::TipPge(_))));
         Some(status)
+    }
+}
+
+/// The next packet that bears on the flow, unless trace is lost or damaged before it.
+fn next_flow(reader: &mut Reader<'_>) -> Option<Packet> {
+    loop {
+        let Item::Packet(packet) = reader.next() else { return None };
+        if is_flow(&packet) {
+            return Some(packet);
+        }
+    }
+}
+
+/// Whether what comes next shows that tracing is off.
+fn is_disabled_ahead(mut reader: Reader<'_>) -> bool {
+    match next_flow(&mut reader) {
+        Some(Packet::TipPge(_)) => true,
+        Some(Packet::Psb) => Status::peek(reader).is_some_and(|status| status.address.is_none()),
+        _ => false,
     }
 }
 
@@ -77,18 +90,30 @@ impl Rules {
     /// Whether TNT and TIP packets mean no more than they usually do.
     pub fn is_plain(&self) -> bool {
         !(self.in_psb || self.is_interrupted || self.is_mode_pending)
+            && self.next_fup == Fup::Interrupts
     }
 
     /// Ends the flow that precedes a PSB. This is apart from [`Self::after_psb`] because one
     /// slice may end here and another begin.
-    pub fn before_psb(follower: &mut Follower, shared: &mut Shared<'_, '_>, status: &Status) {
+    pub fn before_psb(
+        follower: &mut Follower,
+        shared: &mut Shared<'_, '_>,
+        status: Option<&Status>,
+    ) {
         follower.expect_no_tokens(&mut shared.engine.graph);
-        match status.address {
-            Some(address) => follower.feed(shared, Input::Reach(address)),
-            None if follower.is_following() => {
+        match status.map(|status| status.address) {
+            Some(Some(address)) => follower.feed(shared, Input::Reach(address)),
+            Some(None) if follower.is_following() => {
                 follower.lose(&mut shared.engine.graph, GapReason::Mismatch);
             }
-            None => {}
+            _ => {}
+        }
+    }
+
+    /// Ends a slice. If a PSB is next, the flow up to its address belongs to this one.
+    pub fn before_cut(follower: &mut Follower, shared: &mut Shared<'_, '_>, mut ahead: Reader<'_>) {
+        if let Item::Packet(Packet::Psb) = ahead.next() {
+            Self::before_psb(follower, shared, Status::peek(ahead).as_ref());
         }
     }
 
@@ -98,8 +123,14 @@ impl Rules {
         follower.forget_returns();
     }
 
-    /// Applies any packet but a PSB or a timing packet.
-    pub fn apply(&mut self, packet: &Packet, follower: &mut Follower, shared: &mut Shared<'_, '_>) {
+    /// Applies any packet but a PSB. `ahead` stands just after it.
+    pub fn apply(
+        &mut self,
+        packet: &Packet,
+        ahead: &Reader<'_>,
+        follower: &mut Follower,
+        shared: &mut Shared<'_, '_>,
+    ) {
         let address = match packet {
             Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(ip) | Packet::Fup(ip) => {
                 ip.resolve(self.last_ip)
@@ -121,15 +152,13 @@ impl Rules {
                 if std::mem::take(&mut self.is_interrupted) {
                     follower.lose(&mut shared.engine.graph, GapReason::Mismatch);
                 }
+                self.next_fup = Fup::Interrupts;
                 follower.track.tokens.push_outcomes(bits, count);
             }
             Packet::Tip(_) => self.tip(address, follower, shared),
             Packet::TipPge(_) => self.enable(address, follower, shared),
-            Packet::TipPgd(_) if std::mem::take(&mut self.is_interrupted) => {
-                follower.suspend(&mut shared.engine.graph);
-            }
-            Packet::TipPgd(_) => follower.feed(shared, Input::Disable(address)),
-            Packet::Fup(_) => self.fup(address, follower, shared),
+            Packet::TipPgd(_) => self.disable(address, follower, shared),
+            Packet::Fup(_) => self.fup(address, ahead, follower, shared),
             Packet::Overflow => {
                 follower.lose(&mut shared.engine.graph, GapReason::Overflow);
                 // A FUP now says that tracing went on, and where.
@@ -144,8 +173,9 @@ impl Rules {
                 (self.bitness, self.is_mode_pending) = (Some(bitness), true);
                 self.next_fup = Fup::Locates;
             }
-            Packet::ModeTsx { aborted, .. } if !aborted && follower.is_following() => {
-                self.next_fup = Fup::Locates;
+            // While tracing is off no FUP follows, and the next TIP.PGE clears this.
+            Packet::ModeTsx { aborted, .. } => {
+                self.next_fup = if aborted { Fup::Aborts } else { Fup::Locates }
             }
             Packet::Ptw { value, has_fup, .. } => {
                 follower.ptwrite(shared, value);
@@ -199,14 +229,41 @@ impl Rules {
         }
     }
 
-    fn fup(&mut self, address: Option<u64>, follower: &mut Follower, shared: &mut Shared<'_, '_>) {
+    fn fup(
+        &mut self,
+        address: Option<u64>,
+        ahead: &Reader<'_>,
+        follower: &mut Follower,
+        shared: &mut Shared<'_, '_>,
+    ) {
         let purpose = std::mem::take(&mut self.next_fup);
-        self.is_interrupted = purpose == Fup::Interrupts;
+        self.is_interrupted = matches!(purpose, Fup::Interrupts | Fup::Aborts);
         self.is_mode_pending &= purpose != Fup::Locates;
         let Some(address) = address.filter(|_| purpose != Fup::Repeats) else { return };
+        let errata = shared.engine.graph.recording.config().errata;
+        // The branch before the abort went elsewhere than the trace said. Nothing ran there.
+        if purpose == Fup::Aborts && errata.bdm64 && !follower.can_reach(shared, address) {
+            return;
+        }
         follower.feed(shared, Input::Reach(address));
-        if follower.is_lost() {
+        // Events are located also while tracing is off, and so is an overflow (erratum APL12).
+        if follower.is_lost() && !(purpose == Fup::Locates && is_disabled_ahead(ahead.clone())) {
             follower.resume(&mut shared.engine.graph, address, self.bitness);
+        }
+    }
+
+    fn disable(
+        &mut self,
+        address: Option<u64>,
+        follower: &mut Follower,
+        shared: &mut Shared<'_, '_>,
+    ) {
+        let graph = &mut shared.engine.graph;
+        let is_vm_entry = graph.recording.config().errata.skd022 && follower.is_at_vm_entry(graph);
+        if std::mem::take(&mut self.is_interrupted) && !is_vm_entry {
+            follower.suspend(graph);
+        } else {
+            follower.feed(shared, Input::Disable(address));
         }
     }
 }

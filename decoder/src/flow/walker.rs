@@ -3,7 +3,7 @@
 //! The walker is plain and slow. It goes no further than its input proves that the thread went,
 //! since an interrupt may strike at any later instruction.
 
-use super::block::ExitKind;
+use super::block::{ExitKind, Landmark};
 use super::graph::{EndsStep, Entry, Graph, ReturnId, StateId};
 use super::piece::GapReason;
 use super::step::{Arrival, RunId, Step, StepId};
@@ -159,14 +159,26 @@ impl Walker<'_, '_> {
             (Input::Reach(address), Some(block)) => {
                 block.index_at(address.wrapping_sub(entry.address), state.position, end)
             }
-            (Input::PtWrite, Some(block)) => {
-                block.next_ptwrite(state.position).filter(|&index| index < end).map(|at| at + 1)
+            (Input::PtWrite, Some(block)) => block
+                .next_landmark(Landmark::PtWrite, state.position)
+                .filter(|&index| index < end)
+                .map(|at| at + 1),
+            // A write to CR3 can turn tracing off, and so can running off the end of a filter.
+            (Input::Disable(None), Some(block)) => block
+                .next_landmark(Landmark::Cr3Write, state.position)
+                .filter(|&index| index < end)
+                .map(|at| at + 1),
+            (Input::Disable(Some(address)), Some(block))
+                if self.is_filtered_out(entry, address) =>
+            {
+                block.index_at(address.wrapping_sub(entry.address), state.position, end)
             }
             _ => None,
         };
         if let Some(position) = stop {
             self.seek(position);
-            return Some(Outcome::Done);
+            let is_disabled = matches!(self.input, Input::Disable(_));
+            return Some(if is_disabled { Outcome::Disabled(None) } else { Outcome::Done });
         }
         let Some(branch) = branch else {
             self.seek(end);
@@ -188,8 +200,18 @@ impl Walker<'_, '_> {
             self.stack = StackEffect::Push(return_site);
         }
 
+        // A conditional branch that leaves a filter names no target, and by erratum SKL014 a jump or
+        // call may not either.
+        let disables = match (branch.kind, self.input) {
+            (Jump | Call | Conditional, Input::Disable(Some(address))) => address == direct,
+            (Jump | Call, Input::Disable(None)) => self.is_filtered_out(entry, direct),
+            (Conditional, Input::Disable(None)) => {
+                self.is_filtered_out(entry, direct) || !self.is_filtered_out(entry, after)
+            }
+            _ => false,
+        };
         match (branch.kind, self.input) {
-            (Jump | Call | Conditional, Input::Disable(Some(address))) if address == direct => {
+            _ if disables => {
                 self.take(Some((direct, entry.bitness)));
                 Some(self.disabled())
             }
@@ -205,7 +227,9 @@ impl Walker<'_, '_> {
                 let ends_step = is_taken && self.take(Some((direct, entry.bitness)));
                 (ends_step || rest == Bits::EMPTY).then(|| Self::rest(rest))
             }
-            (Conditional, Input::Disable(_)) => {
+            (Conditional, Input::Disable(address))
+                if address.is_none_or(|address| address == after) =>
+            {
                 self.cursor.state = fall_through;
                 Some(Outcome::Disabled(None))
             }
@@ -242,6 +266,15 @@ impl Walker<'_, '_> {
                 Some(self.disabled())
             }
         }
+    }
+
+    fn is_filtered_out(&self, from: Entry, address: u64) -> bool {
+        let recording = self.graph.recording;
+        !recording.config().filters.is_empty()
+            && match recording.space(from.space).code_at(address, self.time_ns).0 {
+                Ok(code) => recording.config().is_filtered_out(code.at),
+                Err(_) => recording.config().filters.iter().any(|filter| !filter.stops),
+            }
     }
 
     fn rest(bits: Bits) -> Outcome {

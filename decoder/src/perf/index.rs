@@ -129,8 +129,7 @@ impl<'a> Index<'a> {
         if index.info.backend != Backend::Perf && !reader.has_end {
             index.mark_incomplete("the recorder was killed".into());
         }
-        index.config = index.trace_info.config(&reader.attributes)?;
-        index.config.cpu = index.features.cpu;
+        index.config = index.trace_info.config(&reader.attributes, index.features.cpu)?;
         Ok(index)
     }
 

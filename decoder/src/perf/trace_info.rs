@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use super::attributes::Attributes;
 use super::fields::{Fields, os_string};
 use super::layout::{attr_flag, pt_config, pt_info};
-use crate::config::{TraceConfig, TscConversion};
+use crate::config::{Cpu, TraceConfig, TscConversion};
+use crate::errata::Errata;
 use crate::error::Defect;
 
 /// The record's array. Words that an old perf did not write are 0.
@@ -40,8 +41,12 @@ impl TraceInfo {
         self.words[pt_info::IS_SNAPSHOT] != 0
     }
 
-    /// The settings, all but the processor and the filters.
-    pub(super) fn config(&self, attributes: &Attributes) -> Result<TraceConfig, Defect> {
+    /// The settings, all but the filters.
+    pub(super) fn config(
+        &self,
+        attributes: &Attributes,
+        cpu: Option<Cpu>,
+    ) -> Result<TraceConfig, Defect> {
         use pt_info::*;
         let words = &self.words;
         let attribute = attributes.of_pmu(words[PMU_TYPE]).ok_or(Defect::NoTrace)?;
@@ -53,7 +58,8 @@ impl TraceInfo {
         let setting = |mask: u64| (bits & mask).unbounded_shr(mask.trailing_zeros());
         let is_on = |index: usize| setting(words[index]) != 0;
         Ok(TraceConfig {
-            cpu: None,
+            cpu,
+            errata: Errata::of(cpu),
             return_compression: !is_on(NORETCOMP_MASK),
             has_time: is_on(TSC_MASK) && words[HAS_TIME_ZERO] != 0,
             tsc_conversion: TscConversion {
