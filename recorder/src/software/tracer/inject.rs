@@ -51,13 +51,19 @@ impl<'a> Injector<'a> {
 
     /// Runs the thread until it next enters or leaves a system call.
     pub fn run_to_system_call(&mut self) -> io::Result<()> {
+        self.run(Tracee::resume_to_system_call, Event::SystemCall)
+    }
+
+    fn run(&mut self, resume: fn(Tracee, i32) -> io::Result<()>, until: Event) -> io::Result<()> {
         let mut signal = 0;
         loop {
-            self.tracee.resume_to_system_call(std::mem::take(&mut signal))?;
+            resume(self.tracee, std::mem::take(&mut signal))?;
             match self.tracee.wait()? {
-                Event::SystemCall => return Ok(()),
+                event if event == until => return Ok(()),
                 Event::Signal(libc::SIGSTOP) => signal = libc::SIGSTOP,
-                Event::Signal(_) => return Err(io::Error::other("a seccomp filter forbids it")),
+                Event::Signal(_) => {
+                    return Err(io::Error::other("it faulted, perhaps by a seccomp filter"));
+                }
                 Event::Paused { .. } => self.was_stopped = true,
                 event => {
                     self.unhandled.push((self.tracee, event));
@@ -65,6 +71,24 @@ impl<'a> Injector<'a> {
                 }
             }
         }
+    }
+
+    /// Runs one instruction without the check of alignment.
+    pub fn step_unaligned(&mut self) -> io::Result<()> {
+        const ALIGNMENT_CHECK: u64 = 1 << 18;
+        let tracee = self.tracee;
+        let set_check = |bit| {
+            let old = tracee.registers()?;
+            tracee.set_registers(&UserRegisters {
+                eflags: old.eflags & !ALIGNMENT_CHECK | bit,
+                ..old
+            })
+        };
+        // The step's SIGTRAP would reset the program's handler if it were blocked.
+        tracee.swap_signal_mask(!(1 << (libc::SIGTRAP - 1)))?;
+        set_check(0)?;
+        self.run(Tracee::step, Event::Signal(libc::SIGTRAP))?;
+        set_check(ALIGNMENT_CHECK)
     }
 
     /// Makes a call with the `syscall` instruction at `site`.

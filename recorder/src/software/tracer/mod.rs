@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use self::inject::Injector;
 pub use self::ptrace::kill;
 use self::ptrace::{Event, Tracee, UserRegisters};
 use self::signals::Delivery;
@@ -177,6 +178,13 @@ impl Tracer<'_> {
                 let Some(served) = &task.served else {
                     return self.resume(tracee, signal);
                 };
+                if signal == libc::SIGBUS
+                    && signals::is_our_alignment_fault(tracee, &served.thread).during(FOLLOWING)?
+                {
+                    Injector::borrow(tracee, &mut self.unhandled, Injector::step_unaligned)
+                        .during(FOLLOWING)?;
+                    return self.resume(tracee, 0);
+                }
                 task.delivery = Some(Delivery::begin(tracee, &served.thread, signal)?);
                 return Ok(());
             }

@@ -133,6 +133,10 @@ impl Tracee {
         self.command(libc::PTRACE_SYSCALL as _, signal)
     }
 
+    pub fn step(self, signal: c_int) -> io::Result<()> {
+        self.command(libc::PTRACE_SINGLESTEP as _, signal)
+    }
+
     /// Leaves a thread that job control has stopped to wait for SIGCONT.
     pub fn listen(self) -> io::Result<()> {
         self.command(libc::PTRACE_LISTEN as _, 0)

@@ -5,6 +5,7 @@
 //! the frame are replaced by the program's. There is no single-stepping and no breakpoint, which
 //! would reset the program's own SIGTRAP handler while it is blocked.
 
+use std::io;
 use std::mem::offset_of;
 use std::time::Duration;
 
@@ -14,11 +15,13 @@ use super::context::in_frame_order;
 use super::ptrace::{Tracee, UserRegisters};
 use crate::Error;
 use crate::error::During;
+use crate::software::lock;
 use crate::software::runtime::block::Block;
 use crate::software::runtime::{FRAME_REGISTERS, label};
 use crate::software::server::Thread;
 use crate::software::session::refusal;
 use crate::software::system_calls::REPLACES_OUR_MEMORY;
+use crate::software::translator::marks::Place;
 
 const DELIVERING: &str = "deliver a signal to the program";
 
@@ -92,6 +95,15 @@ impl Delivery {
         let UserRegisters { rip, rsp, rax, rdi, rsi, rdx, eflags, .. } = live;
         Ok(thread.enter(&UserRegisters { rip, rsp, rax, rdi, rsi, rdx, eflags, ..program }))
     }
+}
+
+/// Whether a SIGBUS is the recorder's doing: the program has set the flag that forbids unaligned
+/// accesses, as Java does for a moment, and the log is not aligned.
+pub fn is_our_alignment_fault(tracee: Tracee, thread: &Thread) -> io::Result<bool> {
+    let Some(offset) = thread.space.cache_offset(tracee.registers()?.rip) else { return Ok(false) };
+    let mark = lock(&thread.space.translator).mark_at(offset);
+    let is_ours = mark.is_none_or(|mark| mark.undo.place != Place::Copied);
+    Ok(is_ours && tracee.signal_cause()?.0 == libc::BUS_ADRALN)
 }
 
 /// Restarts a system call that has failed only because the thread is traced: the kernel wakes
