@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
@@ -27,6 +27,29 @@ pub fn write_to(
     result.with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Refuses a path that is in no folder that can be written, or that is the recording itself.
+pub fn check(path: &Path, recording: Option<&Path>) -> anyhow::Result<()> {
+    if is_stdout(path) {
+        return Ok(());
+    }
+    let context = || format!("cannot write {}", path.display());
+    let resolved = resolve(path).with_context(context)?;
+    anyhow::ensure!(
+        recording.and_then(|recording| resolve(recording).ok()).as_ref() != Some(&resolved),
+        "{} is the recording; give -o another name",
+        path.display()
+    );
+    if !resolved.exists() {
+        tempfile::tempfile_in(resolved.parent().unwrap_or(&resolved)).with_context(context)?;
+    }
+    Ok(())
+}
+
+/// A symbolic link stays, and leads to the new file.
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    fs::canonicalize(path).or_else(|_| std::path::absolute(path))
+}
+
 pub fn is_stdout(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
@@ -35,8 +58,7 @@ fn replace(
     path: &Path,
     fill: impl FnOnce(&mut (dyn Write + Send)) -> io::Result<()>,
 ) -> io::Result<()> {
-    // A symbolic link stays, and leads to the new file.
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let path = resolve(path)?;
     let permissions =
         fs::metadata(&path).map_or(Permissions::from_mode(0o666), |old| old.permissions());
     let folder = path.parent().unwrap_or(Path::new("/"));

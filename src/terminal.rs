@@ -1,10 +1,12 @@
 //! Messages and progress, on standard error. Progress shows only on a terminal.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use ptprof_analysis::output::Screen;
 
 /// Prints one line. Control characters, which may come from a recording, are escaped.
 pub fn say(message: impl Display) {
@@ -19,6 +21,18 @@ pub fn say(message: impl Display) {
     line.push('\n');
     // There is nowhere left to report a failure of standard error.
     let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// The size of the terminal behind a stream, and whether it is to have colour.
+pub fn screen_of(stream: &(impl IsTerminal + AsFd)) -> Screen {
+    if !stream.is_terminal() {
+        return Screen::default();
+    }
+    let has_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+        && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+    let size = terminal_size::terminal_size_of(stream);
+    let (width, height) = size.map_or((80, 24), |(width, height)| (width.0, height.0));
+    Screen { width: width.max(20).into(), height: height.max(10).into(), has_colour }
 }
 
 /// Shows how many bytes of a job are done, and leaves nothing behind.

@@ -5,11 +5,14 @@
 
 mod analysis;
 mod cost;
+pub mod diff;
 mod disassembly;
 pub mod frames;
+mod listing;
 pub mod output;
 pub mod profile;
 mod replay;
+mod source;
 pub mod symbols;
 
 pub use analysis::{Analysis, Progress, Scope};
@@ -17,3 +20,4 @@ pub use cost::Cost;
 pub use frames::{CallKind, EdgeKey, Frame, FrameObserver, FunctionKey};
 pub use profile::{ControlFlow, Profile, ProfileOptions, ThreadGap};
 pub use replay::{Needs, Observer};
+pub use source::SourceFinder;

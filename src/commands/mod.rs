@@ -1,12 +1,16 @@
 //! One module for each subcommand.
 
+mod annotate;
+mod diff;
 mod doctor;
 mod import;
 mod manual;
 mod reading;
 mod record;
 mod report;
+mod run;
 mod tables;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -19,6 +23,14 @@ pub enum Command {
     Record(record::Arguments),
     /// Summarise a recording, or write it in another format
     Report(report::Arguments),
+    /// Record a program and report on it: a summary, and a Callgrind file or another format
+    Run(run::Arguments),
+    /// Show a function's source and disassembly, with counts
+    Annotate(annotate::Arguments),
+    /// Print what ran, in order: blocks, calls, instructions or packets
+    Trace(trace::Arguments),
+    /// Compare two recordings, and find the branches behind the change
+    Diff(diff::Arguments),
     /// Make a recording of a raw Intel PT stream from another tool
     Import(import::Arguments),
     /// Show what this machine can record, and how to fix what it cannot
@@ -34,6 +46,10 @@ impl Command {
         match self {
             Command::Record(arguments) => record::execute(arguments),
             Command::Report(arguments) => report::execute(arguments),
+            Command::Run(arguments) => run::execute(arguments),
+            Command::Annotate(arguments) => annotate::execute(arguments),
+            Command::Trace(arguments) => trace::execute(arguments),
+            Command::Diff(arguments) => diff::execute(arguments),
             Command::Import(arguments) => import::execute(arguments),
             Command::Doctor => doctor::execute(),
             Command::Completions(arguments) => manual::completions(arguments),
@@ -43,6 +59,6 @@ impl Command {
 
     /// Such a command exits with the program's status, so its own failures are 125 to 127.
     pub fn runs_a_program(&self) -> bool {
-        matches!(self, Command::Record(_))
+        matches!(self, Command::Record(_) | Command::Run(_))
     }
 }

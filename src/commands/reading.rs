@@ -1,13 +1,14 @@
 //! What every command that reads a recording has in common.
 
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{bail, ensure};
 use ptprof_analysis::output::incompleteness;
 use ptprof_analysis::symbols::{SymbolOptions, Symbols};
-use ptprof_analysis::{Analysis, Profile, ProfileOptions, Scope, ThreadGap};
+use ptprof_analysis::{Analysis, Profile, ProfileOptions, Scope, SourceFinder, ThreadGap};
 use ptprof_decoder::{OpenOptions, Recording, ThreadId};
 
 use super::DEFAULT_RECORDING;
@@ -28,6 +29,29 @@ pub struct Input {
 impl Input {
     pub fn path(&self) -> &Path {
         self.file.as_deref().or(self.input.as_deref()).unwrap_or(Path::new(DEFAULT_RECORDING))
+    }
+}
+
+/// A stretch of each thread's clock.
+#[derive(clap::Args)]
+pub struct Window {
+    /// Begin at this clock: the number of instructions that the thread has executed
+    #[arg(long, value_name = "CLOCK")]
+    from: Option<u64>,
+
+    /// End before this clock
+    #[arg(long, value_name = "CLOCK")]
+    to: Option<u64>,
+}
+
+impl Window {
+    pub fn clocks(&self) -> anyhow::Result<Range<u64>> {
+        let clocks = self.from.unwrap_or(0)..self.to.unwrap_or(u64::MAX);
+        ensure!(
+            !clocks.is_empty(),
+            "the range of clocks is empty; --to must be greater than --from"
+        );
+        Ok(clocks)
     }
 }
 
@@ -102,10 +126,22 @@ impl ReadOptions {
     ) -> anyhow::Result<Profile> {
         let profile = analysis.profile(options);
         self.check_whole(analysis, &profile.gaps)?;
-        if let Some(function) = self.within.as_ref().filter(|_| profile.total.instructions == 0) {
-            bail!("no function named {function} ran; `ptprof report` lists those that did");
-        }
+        self.check_has_run(profile.total.instructions > 0)?;
         Ok(profile)
+    }
+
+    /// Fails if `--within` is why nothing ran.
+    pub fn check_has_run(&self, has_run: bool) -> anyhow::Result<()> {
+        if let Some(function) = self.within.as_ref().filter(|_| !has_run) {
+            bail!(
+                "no function named {function} ran, unless inlined; `ptprof report` lists those that did"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn sources(&self) -> SourceFinder {
+        SourceFinder { symfs: self.symfs.clone() }
     }
 
     /// Warns of gaps or, with `--strict`, fails on them.

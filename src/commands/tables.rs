@@ -3,17 +3,19 @@
 use std::path::Path;
 
 use anyhow::{Context, ensure};
+use clap::ArgGroup;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ptprof_analysis::Analysis;
 use ptprof_analysis::output::parquet::{self, Folder, Table};
 
-use super::reading::ReadOptions;
+use super::reading::{ReadOptions, Window};
 use crate::output_file::is_stdout;
 use crate::terminal;
 
-const DEFAULT_FOLDER: &str = "ptprof.tables";
+pub const DEFAULT_FOLDER: &str = "ptprof.tables";
 
 #[derive(clap::Args)]
+#[command(group(ArgGroup::new("window").args(["from", "to"]).multiple(true).requires("parquet")))]
 pub struct TableOptions {
     /// Write a folder of Parquet tables, for polars, pandas, DuckDB and Spark [default: ptprof.tables]
     #[arg(long, group = "format")]
@@ -23,13 +25,8 @@ pub struct TableOptions {
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = table_parser(), requires = "parquet")]
     tables: Vec<Table>,
 
-    /// With --parquet, begin flow, calls, times and ptwrites at this clock of each thread
-    #[arg(long, value_name = "CLOCK", requires = "parquet")]
-    from: Option<u64>,
-
-    /// With --parquet, end them before this clock
-    #[arg(long, value_name = "CLOCK", requires = "parquet")]
-    to: Option<u64>,
+    #[command(flatten)]
+    window: Window,
 }
 
 fn table_parser() -> impl TypedValueParser<Value = Table> {
@@ -39,19 +36,19 @@ fn table_parser() -> impl TypedValueParser<Value = Table> {
 }
 
 impl TableOptions {
+    /// Finds what would keep the tables from being written, before the work begins.
+    pub fn check(&self, path: &Path) -> anyhow::Result<()> {
+        ensure!(!is_stdout(path), "--parquet writes several files; give -o a folder");
+        self.window.clocks().map(drop)
+    }
+
     pub fn write(
         &self,
         analysis: &Analysis<'_>,
         read: &ReadOptions,
-        output: Option<&Path>,
+        path: &Path,
     ) -> anyhow::Result<()> {
-        let path = output.unwrap_or(Path::new(DEFAULT_FOLDER));
-        ensure!(!is_stdout(path), "--parquet writes several files; give -o a folder");
-        let clocks = self.from.unwrap_or(0)..self.to.unwrap_or(u64::MAX);
-        ensure!(
-            !clocks.is_empty(),
-            "the range of clocks is empty; --to must be greater than --from"
-        );
+        let clocks = self.window.clocks()?;
         let tables = if self.tables.is_empty() { &Table::ALL } else { &self.tables[..] };
 
         let context = || format!("cannot write {}", path.display());

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use ptprof_decoder::CodeAddress;
 use rustc_hash::FxHashMap;
 
-use crate::symbols::{Extent, FunctionRef, Role, Symbols};
+use crate::symbols::{Extent, FunctionRef, Role, Symbols, is_named};
 
 /// Names a function within one [`Analysis`](crate::Analysis). Keys are given out in the order in
 /// which workers meet functions, so no output may depend on their values.
@@ -161,9 +161,7 @@ impl<'a, 'r> Lookup<'a, 'r> {
         let Some(wanted) = self.within else { return true };
         *self.is_within.entry(function).or_insert_with(|| {
             let name = self.symbols.name(self.catalog.function(function));
-            let without_parameters = name.name.strip_prefix(wanted);
-            name.symbol == wanted
-                || without_parameters.is_some_and(|rest| rest.is_empty() || rest.starts_with('('))
+            name.symbol == wanted || is_named(&name.name, wanted)
         })
     }
 }

@@ -4,6 +4,7 @@
 
 mod basic_blocks;
 mod build;
+mod graph;
 mod tally;
 
 use std::ops::{Add, AddAssign, Range};
@@ -16,6 +17,7 @@ use crate::replay::Needs;
 use crate::symbols::{FunctionRef, SourceLine, Symbols};
 use crate::{Analysis, Cost, Scope};
 pub use basic_blocks::{BasicBlock, BasicEdge, ControlFlow, PathStep};
+pub use graph::{FunctionGraph, Loop};
 use tally::Tally;
 
 /// A figure, split by whether the function was its own outermost activation on the stack.

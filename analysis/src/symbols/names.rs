@@ -91,6 +91,21 @@ fn without_clone_numbers(symbol: &str) -> String {
     kept.join(".")
 }
 
+/// Whether `wanted` spells a demangled name, perhaps without its parameters, its last template
+/// arguments or its return type.
+pub fn is_named(name: &str, wanted: &str) -> bool {
+    name.match_indices(wanted).any(|(start, _)| {
+        let (before, after) = (&name[..start], &name[start + wanted.len()..]);
+        let is_return_type = before.ends_with(' ')
+            && !before.contains('(')
+            && before.matches('<').count() == before.matches('>').count();
+        let is_template =
+            after.starts_with('<') && !after.split('(').next().is_some_and(|it| it.contains(">::"));
+        (before.is_empty() || is_return_type)
+            && (after.is_empty() || after.starts_with('(') || is_template)
+    })
+}
+
 /// Fits a name into `width` characters. Parameter and template lists go first, from the
 /// innermost out; then the leading qualifiers.
 pub fn shorten(name: &str, width: usize) -> String {

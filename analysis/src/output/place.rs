@@ -1,0 +1,100 @@
+//! How summaries name a recording, and a place in the code.
+
+use std::sync::Arc;
+
+use ptprof_decoder::{Backend, CodeAddress};
+use serde::Serialize;
+
+use super::page::Row;
+use super::{command_line, incompleteness};
+use crate::source::file_name;
+use crate::symbols::{InlineFrame, Symbols};
+use crate::{Analysis, Profile};
+
+/// What ran, and how it was seen.
+#[derive(Clone, Debug, Serialize)]
+pub struct Overview {
+    /// The command line.
+    pub command: String,
+    /// `hardware`, `software`, `perf` or `imported`.
+    pub backend: String,
+    /// All instructions in scope.
+    pub instructions: u64,
+    /// Whether the trace is whole.
+    pub is_complete: bool,
+    /// Why it is not.
+    pub incomplete: Option<String>,
+    /// How many gaps it has.
+    pub gaps: usize,
+    /// The address filters that it was recorded with, or an empty string.
+    pub filters: String,
+    /// The function that the scope was narrowed to.
+    pub within: Option<String>,
+    #[serde(skip)]
+    pub(crate) origin: &'static str,
+}
+
+impl Overview {
+    pub(crate) fn new(analysis: &Analysis<'_>, profile: &Profile) -> Self {
+        let info = analysis.recording.info();
+        let incomplete = incompleteness(analysis.recording, &profile.gaps);
+        Self {
+            command: command_line(analysis.recording),
+            backend: info.backend.to_string(),
+            instructions: profile.total.instructions,
+            is_complete: incomplete.is_none(),
+            incomplete,
+            gaps: profile.gaps.len(),
+            filters: info.filters.clone(),
+            within: analysis.scope.within.clone(),
+            origin: match info.backend {
+                Backend::Hardware => "Intel PT",
+                Backend::Software => "software recorder",
+                Backend::Imported => "imported trace",
+                Backend::Perf => "Intel PT, by perf",
+            },
+        }
+    }
+
+    /// A line that says what the figures leave out on purpose.
+    pub(crate) fn narrowing(&self) -> Option<String> {
+        let within = self.within.iter().map(|function| format!("within {function}"));
+        let filters = (!self.filters.is_empty()).then(|| format!("traced with {}", self.filters));
+        let parts: Vec<_> = within.chain(filters).collect();
+        (!parts.is_empty()).then(|| format!("Only {}", parts.join(", ")))
+    }
+}
+
+/// An instruction, as the binary and as the source have it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Place {
+    /// `function+0x1a`.
+    pub location: String,
+    /// The innermost function that was inlined there.
+    pub inlined: Option<Arc<str>>,
+    /// The source file.
+    pub file: Option<Arc<str>>,
+    /// The line in it.
+    pub line: Option<u32>,
+}
+
+impl Place {
+    pub(crate) fn new(symbols: &Symbols<'_>, at: CodeAddress, frames: &[InlineFrame]) -> Self {
+        let line = frames.last().and_then(|frame| frame.line.as_ref());
+        Self {
+            location: symbols.location(at),
+            inlined: frames.iter().skip(1).next_back().map(|frame| frame.function.clone()),
+            file: line.map(|line| line.file.clone()),
+            line: line.map(|line| line.line),
+        }
+    }
+
+    pub(crate) fn row<const N: usize>(&self, figures: [String; N]) -> Row {
+        let source = self.file.as_deref().zip(self.line);
+        Row {
+            host: self.inlined.as_ref().map(|_| self.location.clone()),
+            source: source.map(|(file, line)| format!("{}:{line}", file_name(file))),
+            ..Row::new(figures, self.inlined.as_deref().unwrap_or(&self.location))
+        }
+    }
+}

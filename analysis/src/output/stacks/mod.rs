@@ -1,0 +1,89 @@
+//! The cost of every call stack, as folded text or a flame graph.
+//!
+//! Recursion is folded, so that the number of stacks does not grow with its depth. A stack keeps
+//! the outermost frame of each function, the caller of each such frame, and its top. So every
+//! function keeps its exact self and inclusive cost: `a;b;a;b;a;c` becomes `a;b;a;c`.
+
+mod grow;
+mod tree;
+
+use std::io::{self, Write};
+
+use inferno::flamegraph::color::MultiPalette;
+use inferno::flamegraph::{self, Options, Palette, TextTruncateDirection};
+
+use self::grow::{Grower, Inlining};
+use self::tree::Tree;
+use super::place::Overview;
+use crate::replay::Needs;
+use crate::symbols::shorten;
+use crate::{Analysis, Profile};
+
+/// The format has no comments, so this frame lies below all others.
+const INCOMPLETE: &str = "[incomplete trace]";
+
+/// The cost of every call stack.
+pub struct Stacks {
+    tree: Tree,
+    overview: Overview,
+}
+
+impl Stacks {
+    /// Takes a pass of its own. `profile` needs no frames: it tells which code to look up.
+    pub fn new(analysis: &Analysis<'_>, profile: &Profile) -> Self {
+        let inlining = Inlining::new(analysis, profile);
+        let growers = analysis.replay_whole(&Needs::default(), || Grower::new(analysis, &inlining));
+        let tree = growers.into_iter().map(|grower| grower.tree).reduce(Tree::merge);
+        Self { tree: tree.unwrap_or_default(), overview: Overview::new(analysis, profile) }
+    }
+
+    /// Writes a line for each stack: its frames between semicolons, then its own instructions.
+    /// Inlined frames end in `_[i]`.
+    pub fn write_folded(&self, out: &mut dyn Write) -> io::Result<()> {
+        self.fold(usize::MAX, 0, out)
+    }
+
+    /// Writes an SVG that zooms and searches.
+    pub fn write_flame_graph(&self, out: &mut dyn Write) -> io::Result<()> {
+        /// Frames of less than this part of the whole are drawn as part of their caller.
+        const NARROWEST: u64 = 20_000;
+        const NAME_WIDTH: usize = 300;
+        let overview = &self.overview;
+        let mut folded = Vec::new();
+        self.fold(NAME_WIDTH, overview.instructions / NARROWEST, &mut folded)?;
+        if folded.is_empty() {
+            return Err(io::Error::other("no instruction ran, so there is nothing to draw"));
+        }
+        // XML cannot hold these two, even escaped.
+        let text = |text: &str| text.replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
+        let incomplete = overview.incomplete.iter().map(|reason| format!("Incomplete: {reason}"));
+        let notes: Vec<_> = (incomplete.chain(overview.narrowing()))
+            .chain(["Width is instructions; inlined functions are blue".into()])
+            .collect();
+
+        let mut options = Options::default();
+        options.title = text(&shorten(&overview.command, 100));
+        options.subtitle = Some(text(&super::one_line(&notes.join(". "))));
+        options.count_name = "instructions".into();
+        options.colors = Palette::Multi(MultiPalette::Java);
+        options.deterministic = true;
+        options.min_width = 0.0;
+        options.text_truncate_direction = TextTruncateDirection::Right;
+        flamegraph::from_lines(&mut options, text(&String::from_utf8_lossy(&folded)).lines(), out)
+    }
+
+    fn fold(&self, name_width: usize, least_cost: u64, out: &mut dyn Write) -> io::Result<()> {
+        let spell = |name: &str, is_inlined: bool| {
+            let mut name = shorten(name, name_width).replace(';', ":");
+            // Readers take a number after a space for a count, and `# ` for a comment.
+            let last_word = name.rsplit(' ').next().unwrap_or_default();
+            let is_number = last_word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+            if is_number || name.starts_with(['#', ' ']) {
+                name = name.replace(' ', "_");
+            }
+            if is_inlined { name + "_[i]" } else { name }
+        };
+        let root = self.overview.incomplete.as_ref().map(|_| INCOMPLETE);
+        self.tree.fold(root, spell, least_cost, out)
+    }
+}
