@@ -1,6 +1,7 @@
 //! End-to-end tests of the `ptprof` command, one module for each topic. They share a binary to
 //! save link time.
 
+mod frames;
 mod record;
 mod support;
 mod tables;

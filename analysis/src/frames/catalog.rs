@@ -29,6 +29,8 @@ pub enum CallKind {
     Signal,
     /// The function was entered from code that is not traced.
     Untraced,
+    /// A fiber or goroutine began with this function.
+    Fiber,
     /// The frame was there when the trace began or went on. This is not counted as a call.
     Outer,
 }
@@ -42,6 +44,7 @@ impl CallKind {
             Self::TailCall => "tail_call",
             Self::Signal => "signal",
             Self::Untraced => "untraced",
+            Self::Fiber => "fiber",
             Self::Outer => "outer",
         }
     }
@@ -58,6 +61,12 @@ pub struct Edge {
     pub callee: FunctionKey,
     /// How it is opened.
     pub kind: CallKind,
+}
+
+impl Edge {
+    pub(super) fn without_site(callee: FunctionKey, kind: CallKind) -> Self {
+        Self { site: None, return_address: None, callee, kind }
+    }
 }
 
 #[derive(Default)]

@@ -1,8 +1,9 @@
 //! What a step does to the call stack.
 
-use ptprof_decoder::{Cause, ExitKind, Run, Step, Steps};
+use ptprof_decoder::{Cause, CodeAddress, ExitKind, Run, Step, Steps};
 
 use super::catalog::{CallKind, Edge, EdgeKey, FunctionKey, Lookup};
+use super::idioms::{self, StackMove};
 use crate::symbols::Role;
 
 /// What happens before a step's runs.
@@ -31,12 +32,24 @@ pub(crate) enum After {
     Forward,
     /// The dynamic linker has bound a symbol, and jumps on to `Effect::function`.
     Resolve,
-    /// Jumps directly into the middle of `Effect::function`, as into code that two share.
+    /// Jumps into the middle of `Effect::function`, as into code that two share.
     Stray,
     /// The step has no runs, but a timestamp.
     Tick,
     /// Anything whose effect may reach frames below the newest call.
     Irregular,
+}
+
+/// What makes a run irregular, where its kind and target do not tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Twist {
+    None,
+    /// It leaves on another stack.
+    Switch,
+    /// It is the inner call of a retpoline that has no symbol, or was inlined.
+    Retpoline,
+    /// As [`After::Resolve`].
+    Resolve,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +61,7 @@ pub(crate) struct Effect {
     pub function: FunctionKey,
     pub before: Before,
     pub after: After,
+    pub(super) twist: Twist,
 }
 
 impl Effect {
@@ -58,6 +72,7 @@ impl Effect {
         function: FunctionKey(0),
         before: Before::Nothing,
         after: After::Nothing,
+        twist: Twist::None,
     };
 
     /// The effect of a step, given that of each run.
@@ -77,11 +92,38 @@ impl Effect {
     }
 
     pub fn of_run(run: &Run, lookup: &mut Lookup<'_, '_>) -> Self {
+        const SWITCH: Effect =
+            Effect { after: After::Irregular, twist: Twist::Switch, ..Effect::NONE };
+        let symbols = lookup.symbols;
+        if run.kind == ExitKind::Return {
+            let is_switch = lookup.spot(run.last().at).role == Role::Switch
+                || matches!(
+                    idioms::stack_move(run, symbols),
+                    StackMove::Swap | StackMove::FromMemory
+                );
+            return if is_switch { SWITCH } else { Self::NONE };
+        }
         let Some(target) = run.target else { return Self::NONE };
         let Some(code) = target.code else { return Self::NONE };
         let site = run.last();
+        let after_site =
+            CodeAddress { address: site.at.address.wrapping_add(site.length.into()), ..site.at };
         let (from, to) = (lookup.spot(site.at), lookup.spot(code));
+        let leaves = from.function != to.function;
+        let stack_move = match run.kind {
+            ExitKind::IndirectJump if from.role == Role::Switch => StackMove::Swap,
+            ExitKind::IndirectJump if leaves => idioms::stack_move(run, symbols),
+            _ => StackMove::None,
+        };
+        if stack_move == StackMove::Swap {
+            return SWITCH;
+        }
+        let is_odd_call = run.kind == ExitKind::Call && (!to.is_entry || to.role == Role::Stub);
+        let calls_thunk = is_odd_call && idioms::is_thunk(symbols.code_at(code));
+        let is_in_thunk = is_odd_call && idioms::is_speculation_trap(symbols.code_at(after_site));
         let kind = match run.kind {
+            _ if is_in_thunk => CallKind::TailCall,
+            _ if calls_thunk => CallKind::IndirectCall,
             ExitKind::Call | ExitKind::Syscall => CallKind::Call,
             ExitKind::IndirectCall => CallKind::IndirectCall,
             _ => CallKind::TailCall,
@@ -92,25 +134,32 @@ impl Effect {
             // A retpoline calls within itself, and old code calls the next instruction to learn
             // its own address.
             (Role::Stub, Role::Stub) => After::Nothing,
-            _ if run.kind == ExitKind::Call && target.address == run.end() && !to.is_entry => {
-                After::Nothing
-            }
+            _ if is_odd_call && target.address == run.end() && !to.is_entry => After::Nothing,
+            _ if is_in_thunk => After::Irregular,
+            _ if calls_thunk => After::CallStub,
             (_, Role::Stub) if is_call => After::CallStub,
-            (_, Role::SetJump) if to.is_entry && from.function != to.function => After::Irregular,
+            (_, Role::SetJump) if to.is_entry && leaves => After::Irregular,
             _ if is_call => After::Call,
-            _ if from.function == to.function => After::Nothing,
+            _ if !leaves => After::Nothing,
             (Role::Stub, _) if to.is_entry => After::Forward,
             (Role::Stub, _) => After::Irregular,
             (Role::Resolver, _) => After::Resolve,
             (_, Role::Stub) => After::JumpToStub,
             _ if to.is_entry => After::TailCall,
-            _ if run.kind == ExitKind::IndirectJump => After::Irregular,
+            // No frame can be left without a new stack pointer.
+            _ if stack_move != StackMove::None => After::Irregular,
+            _ if run.kind == ExitKind::IndirectJump && symbols.is_landing_pad(code) => {
+                After::Irregular
+            }
             _ => After::Stray,
         };
-        let mut effect = Self { after, function: to.function, ..Self::NONE };
+        let twist = match from.role {
+            _ if is_in_thunk => Twist::Retpoline,
+            Role::Resolver if !is_call => Twist::Resolve,
+            _ => Twist::None,
+        };
+        let mut effect = Self { after, twist, function: to.function, ..Self::NONE };
         if !matches!(after, After::Nothing | After::Forward | After::Resolve | After::Stray) {
-            let mut after_site = site.at;
-            after_site.address = after_site.address.wrapping_add(site.length.into());
             let return_address = is_call.then_some(after_site);
             let edge = Edge { site: Some(site.at), return_address, callee: to.function, kind };
             (effect.edge, effect.return_address) = (lookup.edge_key(edge), run.end());

@@ -1,10 +1,15 @@
 //! Opens and closes frames, for the calls and returns that need no second thought.
 
+use std::sync::Arc;
+
 use ptprof_decoder::ThreadId;
+use rustc_hash::FxHashSet;
 
 use super::catalog::{Edge, EdgeKey, FunctionKey, Lookup};
 use super::effect::{After, Effect};
-use super::stack::{Frame, Link, Seeds, Stack};
+use super::seeds::Seeds;
+use super::stack::{Frame, Link, Stack};
+use super::stretches::{Note, Stretch};
 use crate::Cost;
 
 /// Is told of each visible frame.
@@ -17,7 +22,7 @@ pub trait FrameObserver {
     fn open(&mut self, _frame: &Frame) {}
 
     /// The newest visible frame is closed, above these others. Without `has_end`, only the
-    /// trace ends there.
+    /// trace ends there, or its fiber is switched out.
     fn close(&mut self, _frame: &Frame, _below: &[Frame], _clock: &Cost, _has_end: bool) {}
 }
 
@@ -28,8 +33,9 @@ pub(crate) struct Machine<'a, 'r> {
     pub stack: Stack,
     pub(super) thread: ThreadId,
     pub(super) seeds: &'a Seeds,
-    /// The outer frames that turned up although the seeds did not have them.
-    pub unseeded: Seeds,
+    /// The finished stretches that the seeds know nothing of.
+    pub notes: Vec<Note>,
+    pub(super) distinct_stretches: FxHashSet<Arc<Stretch>>,
     /// How many visible frames each function has on the stack, by key.
     functions: Vec<u32>,
     edges: Vec<EdgeState>,
@@ -46,8 +52,17 @@ struct EdgeState {
 impl<'a, 'r> Machine<'a, 'r> {
     pub fn new(lookup: Lookup<'a, 'r>, seeds: &'a Seeds) -> Self {
         let (functions, edges) = (Vec::new(), Vec::new());
-        let (stack, unseeded) = (Stack::default(), Seeds::default());
-        Self { lookup, stack, thread: ThreadId(0), seeds, unseeded, functions, edges }
+        let (stack, notes, distinct_stretches) = Default::default();
+        Self {
+            lookup,
+            stack,
+            thread: ThreadId(0),
+            seeds,
+            notes,
+            distinct_stretches,
+            functions,
+            edges,
+        }
     }
 
     /// Takes up a thread's stack. The previous one must have been put away.
@@ -97,6 +112,20 @@ impl<'a, 'r> Machine<'a, 'r> {
         self.stack.frames.last().expect("there is a floor")
     }
 
+    /// Moves the clock on to a timestamp, and returns the time that the thread has spent since
+    /// the last. The first after a gap dates the frames instead: the time before it is unknown.
+    #[inline]
+    pub fn tick(&mut self, time_ns: u64, clock: &mut Cost) -> u64 {
+        let elapsed = time_ns.saturating_sub(clock.time_ns);
+        clock.time_ns += elapsed;
+        if self.stack.has_time {
+            return elapsed;
+        }
+        self.stack.has_time = true;
+        self.stack.frames.iter_mut().for_each(|frame| frame.start.time_ns = clock.time_ns);
+        0
+    }
+
     /// Closes the frames that a return to `address` ends, if they are the newest.
     #[inline(always)]
     pub fn try_return(
@@ -142,15 +171,30 @@ impl<'a, 'r> Machine<'a, 'r> {
         clock: &Cost,
         observer: &mut impl FrameObserver,
     ) {
+        self.open_with(0, edge, function, link, return_address, clock, observer);
+    }
+
+    #[inline(always)]
+    #[expect(clippy::too_many_arguments, reason = "they stay in registers")]
+    pub(super) fn open_with(
+        &mut self,
+        flags: u8,
+        edge: EdgeKey,
+        function: FunctionKey,
+        link: Link,
+        return_address: u64,
+        clock: &Cost,
+        observer: &mut impl FrameObserver,
+    ) {
         let Frame { height, flags: caller, .. } = *self.top();
         let mut frame =
-            Frame { start: *clock, return_address, edge, function, height, link, flags: 0 };
+            Frame { start: *clock, return_address, edge, function, height, link, flags };
         if caller & Frame::HIDDEN != 0 && !self.lookup.is_shown(function) {
             frame.flags = Frame::HIDDEN | Frame::SILENT;
         } else {
             let of_function = &mut self.functions[function.0 as usize];
             let of_edge = &mut self.edges[edge.0 as usize].frames;
-            frame.flags = (u8::from(*of_function != 0) * Frame::NESTED)
+            frame.flags |= (u8::from(*of_function != 0) * Frame::NESTED)
                 | (u8::from(*of_edge != 0) * Frame::EDGE_NESTED)
                 | ((caller & Frame::NESTED) * Frame::CALLER_NESTED);
             *of_function += 1;
@@ -201,7 +245,7 @@ impl<'a, 'r> Machine<'a, 'r> {
     }
 
     #[inline(always)]
-    fn pend(&mut self, edge: EdgeKey, link: Link, return_address: u64) {
+    pub(super) fn pend(&mut self, edge: EdgeKey, link: Link, return_address: u64) {
         let frame = self.push_silent(link, return_address);
         (frame.edge, frame.flags) = (edge, frame.flags | Frame::PENDING);
     }
@@ -226,7 +270,12 @@ impl<'a, 'r> Machine<'a, 'r> {
     }
 
     /// The resolver gives its frame up to the function that the caller meant.
-    fn resolve(&mut self, function: FunctionKey, clock: &Cost, observer: &mut impl FrameObserver) {
+    pub(super) fn resolve(
+        &mut self,
+        function: FunctionKey,
+        clock: &Cost,
+        observer: &mut impl FrameObserver,
+    ) {
         if matches!(self.top().link, Link::Call | Link::Tail) {
             self.replace_top(function, clock, observer);
         } else {

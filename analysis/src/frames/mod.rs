@@ -2,18 +2,26 @@
 //!
 //! A trace has no stack pointer, so frames are matched by return address. `effect` decides once
 //! for each distinct step what it does to the stack. `machine` does the common things, calls and
-//! the returns that match them, and `irregular` all the rest.
+//! the returns that match them, and `irregular` hands the rest to `unwinding`, `signals` and
+//! `stretches`. Between passes, `seeds` works out the stacks on which stretches begin.
 
 mod catalog;
 mod effect;
+mod idioms;
 mod irregular;
 mod machine;
+mod seeds;
+mod signals;
 mod stack;
+mod stretches;
+mod unwinding;
 
 pub use catalog::{CallKind, Edge, EdgeKey, FunctionKey};
 pub(crate) use catalog::{Catalog, Lookup};
 pub(crate) use effect::{After, Before, Effect};
 pub use machine::FrameObserver;
 pub(crate) use machine::Machine;
+pub(crate) use seeds::Seeds;
 pub use stack::Frame;
-pub(crate) use stack::{Seeds, Stack};
+pub(crate) use stack::Stack;
+pub(crate) use stretches::Note;

@@ -1,9 +1,9 @@
 //! What is known of one thread between two steps.
 
-use ptprof_decoder::ThreadId;
-use rustc_hash::FxHashMap;
+use ptprof_decoder::CodeAddress;
 
 use super::catalog::{EdgeKey, FunctionKey};
+use super::stretches::Stretch;
 use crate::Cost;
 
 /// The return address of a frame whose call was not seen.
@@ -23,6 +23,8 @@ pub(super) enum Link {
     Restorer,
     /// At its own return, wherever that leads: its call was not seen.
     Outer,
+    /// It only stands for a return that switches fibers, until that arrives.
+    Switch,
 }
 
 /// One activation of a function.
@@ -52,6 +54,7 @@ impl Frame {
     pub(super) const HIDDEN: u8 = 16;
     /// A stub is running, and has yet to show the real callee.
     pub(super) const PENDING: u8 = 32;
+    pub(super) const RESUMED: u8 = 64;
 
     /// Lies below every stack, so that there is always a top.
     pub(super) fn floor(flags: u8) -> Self {
@@ -93,7 +96,14 @@ impl Frame {
 
     /// Whether the trace shows how it was opened.
     pub fn has_start(&self) -> bool {
-        self.link != Link::Outer
+        self.link != Link::Outer && !self.is_resumed()
+    }
+
+    /// Whether it continues a call that was closed when its fiber was switched out. It has that
+    /// call's edge, and is no further call.
+    #[inline(always)]
+    pub fn is_resumed(&self) -> bool {
+        self.flags & Self::RESUMED != 0
     }
 
     #[inline(always)]
@@ -102,17 +112,16 @@ impl Frame {
     }
 }
 
-/// A frame that lay below all known ones, and showed itself when the thread went back to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Outer {
-    pub function: FunctionKey,
-    /// Where the thread went back to.
-    pub address: u64,
+/// A signal whose handler has been entered.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Signal {
+    /// The index of the handler's frame.
+    pub frame: usize,
+    /// The last instruction before it.
+    pub site: Option<CodeAddress>,
+    /// Where the thread would otherwise have gone on.
+    pub struck_at: u64,
 }
-
-/// For a thread and an epoch, its outer frames from the innermost on. A pass that knows them
-/// beforehand opens them at the start of the epoch, so that depths and costs are whole.
-pub(crate) type Seeds = FxHashMap<(ThreadId, u32), Vec<Outer>>;
 
 /// A place that `longjmp` can lead to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,11 +138,10 @@ pub(crate) struct Stack {
     /// Empty until the thread first runs, then the floor and the frames from the outermost on.
     pub(super) frames: Vec<Frame>,
     pub clock: Cost,
-    /// How often the flow has started: once, and again after each gap or exec.
-    pub(super) epoch: u32,
-    /// Whether a timestamp has come in this epoch.
+    /// The notes on the current stretch, if any are wanted, and the clock at its beginning.
+    pub(super) stretch: Option<(u64, Stretch)>,
+    /// Whether a timestamp has come since the flow began or broke off.
     pub(super) has_time: bool,
     pub(super) marks: Vec<JumpMark>,
-    /// The index of each signal's frame, with the address that the signal struck at.
-    pub(super) signals: Vec<(usize, u64)>,
+    pub(super) signals: Vec<Signal>,
 }

@@ -145,7 +145,7 @@ fn add_functions(profile: &mut Profile, tally: &Tally, analysis: &Analysis<'_>) 
     let stretches = stretches(&profile.instructions, analysis.symbols);
     let mut used: Vec<_> = (tally.calls_by().zip(edges).enumerate())
         .filter(|(key, (calls, _))| {
-            calls.iter().any(|calls| calls.total().count > 0)
+            calls.iter().any(|calls| calls.total().is_any())
                 || tally.uncounted_edges.get(*key) == Some(&true)
         })
         .map(|(key, (calls, edge))| {

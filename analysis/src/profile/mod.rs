@@ -151,6 +151,13 @@ pub struct Calls {
     pub inclusive: Cost,
 }
 
+impl Calls {
+    /// A call that a fiber resumes has a cost here, but was counted where it was made.
+    fn is_any(&self) -> bool {
+        self.count > 0 || self.inclusive.instructions > 0
+    }
+}
+
 impl Add for Calls {
     type Output = Self;
 

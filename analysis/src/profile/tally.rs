@@ -95,11 +95,8 @@ impl Tally {
         self.transfers
             .extend(other.transfers.into_iter().map(|transfer| Transfer { count, ..transfer }));
         self.calls.resize(self.calls.len().max(other.calls.len()), Calls::default());
-        self.uncounted_edges = other
-            .calls
-            .chunks_exact(4)
-            .map(|calls| calls.iter().any(|calls| calls.count > 0))
-            .collect();
+        self.uncounted_edges =
+            other.calls.chunks_exact(4).map(|calls| calls.iter().any(Calls::is_any)).collect();
         self.merge();
     }
 
@@ -167,7 +164,7 @@ impl FrameObserver for Tally {
         let index = frame.edge.0 as usize * 4 + nesting;
         let calls =
             if index < self.calls.len() { &mut self.calls[index] } else { self.cover(index) };
-        calls.count += 1;
+        calls.count += u64::from(!frame.is_resumed());
         if !frame.is_edge_nested() {
             calls.inclusive += *clock - frame.start;
         }

@@ -13,7 +13,7 @@ use ptprof_decoder::{
     Batch, DecodeOptions, Event, InOrder, Step, Steps, Target, ThreadId, Turn, decode,
 };
 
-use crate::frames::{Frame, FrameObserver, Lookup, Machine, Seeds, Stack};
+use crate::frames::{Frame, FrameObserver, Lookup, Machine, Note, Seeds, Stack};
 use crate::{Analysis, Cost, Scope};
 use worker::{Shared, Worker};
 
@@ -67,6 +67,13 @@ impl Default for Needs {
     }
 }
 
+/// What a pass has learnt about flow that begins in mid-stack.
+pub(crate) struct Findings {
+    notes: Vec<Note>,
+    /// How far it followed each thread.
+    clocks: Vec<u64>,
+}
+
 /// Wants nothing but the frames that turn up below the known ones.
 struct Scout;
 
@@ -97,12 +104,10 @@ impl Analysis<'_> {
     pub fn replay_whole<O: Observer>(&self, needs: &Needs, mut make: impl FnMut() -> O) -> Vec<O> {
         if needs.frames && self.seeds.get().is_none() {
             let mut seeds = self.scout_forks();
-            let (observers, unseeded) = self.pass(&self.scope, needs, &seeds, None, &mut make);
-            let is_whole = unseeded.is_empty();
-            for (epoch, outer) in unseeded {
-                seeds.entry(epoch).or_default().extend(outer);
-            }
-            self.seeds.get_or_init(|| seeds);
+            let (observers, found) = self.pass(&self.scope, needs, &seeds, None, &mut make);
+            let is_whole = found.notes.is_empty();
+            seeds.learn(found.notes, self.recording.threads());
+            self.seeds.get_or_init(|| seeds.settled());
             if is_whole {
                 return observers;
             }
@@ -118,8 +123,9 @@ impl Analysis<'_> {
             let thread = &threads[thread.0 as usize];
             thread.parent.is_some_and(|parent| threads[parent.0 as usize].pid != thread.pid)
         };
+        let mut seeds = Seeds::default().wanting_notes_from(Vec::new());
         if !(0..threads.len() as u32).map(ThreadId).any(is_forked) {
-            return Seeds::default();
+            return seeds;
         }
         let mut first_turns: Vec<Option<&Turn>> = vec![None; threads.len()];
         for turn in self.recording.streams().iter().flat_map(|stream| &stream.turns) {
@@ -131,11 +137,13 @@ impl Analysis<'_> {
                 && first_turns[turn.thread.0 as usize]
                     .is_some_and(|first| first.space == turn.space)
         };
-        let (needs, seeds) = (Needs::default(), Seeds::default());
-        self.pass(&self.scope, &needs, &seeds, Some(&is_before_exec), || Scout).1
+        let (_, found) =
+            self.pass(&self.scope, &Needs::default(), &seeds, Some(&is_before_exec), || Scout);
+        seeds.learn(found.notes, threads);
+        seeds.wanting_notes_from(found.clocks)
     }
 
-    /// Returns the observers, and the outer frames that the seeds lacked.
+    /// Returns the observers, and what the seeds lacked.
     pub(crate) fn pass<O: Observer>(
         &self,
         scope: &Scope,
@@ -143,7 +151,7 @@ impl Analysis<'_> {
         seeds: &Seeds,
         turns: Option<&(dyn Fn(&Turn) -> bool + Sync)>,
         mut make: impl FnMut() -> O,
-    ) -> (Vec<O>, Seeds) {
+    ) -> (Vec<O>, Findings) {
         let thread_count = self.recording.threads().len();
         let mut is_in_scope = vec![scope.threads.is_none(); thread_count];
         scope.threads.iter().flatten().for_each(|thread| is_in_scope[thread.0 as usize] = true);
@@ -158,7 +166,7 @@ impl Analysis<'_> {
         };
 
         let shared = Shared {
-            order: InOrder::new((vec![Stack::default(); thread_count], Seeds::default())),
+            order: InOrder::new((vec![Stack::default(); thread_count], Vec::new())),
             is_alone: self.jobs.get() == 1,
             has_frames: needs.frames || scope.within.is_some(),
             progress: self.progress,
@@ -170,6 +178,8 @@ impl Analysis<'_> {
             (0..self.jobs.get()).map(|_| Worker::new(&shared, machine(), make())).collect();
         decode(self.recording, &options, &mut workers);
         let observers = workers.into_iter().map(|worker| worker.observer).collect();
-        (observers, shared.order.into_inner().1)
+        let (stacks, notes) = shared.order.into_inner();
+        let clocks = stacks.iter().map(|stack| stack.clock.instructions).collect();
+        (observers, Findings { notes, clocks })
     }
 }

@@ -9,11 +9,11 @@ use super::Observer;
 use super::survey::Skeleton;
 use crate::Cost;
 use crate::analysis::Progress;
-use crate::frames::{After, Before, Effect, FrameObserver, Machine, Seeds, Stack};
+use crate::frames::{After, Before, Effect, FrameObserver, Machine, Note, Stack};
 
 pub(super) struct Shared<'a> {
-    /// Each thread's stack after the batches so far, and the outer frames that they found.
-    pub order: InOrder<(Vec<Stack>, Seeds)>,
+    /// Each thread's stack after the batches so far, and their notes on stretches.
+    pub order: InOrder<(Vec<Stack>, Vec<Note>)>,
     /// A worker that gets every batch needs no survey.
     pub is_alone: bool,
     pub has_frames: bool,
@@ -195,22 +195,20 @@ impl<O: Observer> Consumer for Worker<'_, '_, O> {
             self.skeleton.survey(batch.pieces, &self.known);
         }
         let mut starts = FxHashMap::default();
-        batch.in_order(&shared.order, |(stacks, unseeded)| {
+        batch.in_order(&shared.order, |(stacks, notes)| {
             for piece in batch.pieces {
                 let stack = &mut stacks[piece.thread.0 as usize];
                 let start = || if shared.is_alone { std::mem::take(stack) } else { stack.clone() };
                 starts.entry(piece.thread).or_insert_with(start);
             }
-            self.machine.unseeded.clear();
+            self.machine.notes.clear();
             if shared.is_alone {
                 self.play(batch, &mut starts);
                 starts.drain().for_each(|(thread, stack)| stacks[thread.0 as usize] = stack);
             } else {
                 self.skeleton.play(batch, &self.known, &mut self.machine, stacks);
             }
-            for (epoch, outer) in self.machine.unseeded.drain() {
-                unseeded.entry(epoch).or_default().extend(outer);
-            }
+            notes.append(&mut self.machine.notes);
         });
         if !shared.is_alone {
             self.play(batch, &mut starts);

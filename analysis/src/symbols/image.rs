@@ -198,6 +198,10 @@ impl<'r> Image<'r> {
         self.landing_pads.after_call(&self.elf, return_address)
     }
 
+    pub fn is_landing_pad(&self, address: u64) -> bool {
+        self.landing_pads.is_pad(&self.elf, address)
+    }
+
     pub fn xray_sleds(&self) -> Vec<Sled> {
         elf::xray::sleds(&self.elf)
     }

@@ -171,6 +171,16 @@ impl<'r> Symbols<'r> {
         self.image(return_address.object).landing_pad(return_address.address)
     }
 
+    /// Whether some call of the function around this address has its landing pad here.
+    pub fn is_landing_pad(&self, at: CodeAddress) -> bool {
+        self.image(at.object).is_landing_pad(at.address)
+    }
+
+    /// The code from an address to the end of its piece; empty if there is none.
+    pub(crate) fn code_at(&self, at: CodeAddress) -> &'r [u8] {
+        self.recording.objects()[at.object.0 as usize].code_at(at.address).unwrap_or_default()
+    }
+
     /// The object's XRay sleds, in the order of its map.
     pub fn xray_sleds(&self, object: ObjectId) -> Vec<Sled> {
         self.image(object).xray_sleds()

@@ -11,11 +11,11 @@ pub enum Role {
     Resolver,
     /// `setjmp` or a relative: a later `longjmp` arrives at its return address.
     SetJump,
-    /// One of XRay's trampolines, which patched sleds call or jump to.
-    Trampoline,
+    /// `swapcontext` or a relative, which leaves on another stack.
+    Switch,
 }
 
-const PREFIXES: [(&str, Role); 12] = [
+const PREFIXES: [(&str, Role); 7] = [
     ("__x86_indirect_", Role::Stub),
     ("__x86_return_thunk", Role::Stub),
     ("__llvm_retpoline_", Role::Stub),
@@ -23,17 +23,12 @@ const PREFIXES: [(&str, Role); 12] = [
     ("__llvm_lvi_thunk_", Role::Stub),
     ("_dl_runtime_resolve", Role::Resolver),
     ("_dl_runtime_profile", Role::Resolver),
-    ("__xray_FunctionEntry", Role::Trampoline),
-    ("__xray_FunctionExit", Role::Trampoline),
-    ("__xray_FunctionTailExit", Role::Trampoline),
-    ("__xray_ArgLoggerEntry", Role::Trampoline),
-    ("__xray_CustomEvent", Role::Trampoline),
 ];
 
 pub(super) fn of_symbol(symbol: &[u8]) -> Option<Role> {
     match symbol {
         b"setjmp" | b"_setjmp" | b"__setjmp" | b"sigsetjmp" | b"__sigsetjmp" => Some(Role::SetJump),
-        b"__xray_TypedEvent" => Some(Role::Trampoline),
+        b"swapcontext" | b"setcontext" | b"gogo" | b"runtime.gogo" => Some(Role::Switch),
         [b'_', b'_' | b'd', ..] => {
             PREFIXES.iter().find(|(it, _)| symbol.starts_with(it.as_bytes())).map(|&(_, role)| role)
         }

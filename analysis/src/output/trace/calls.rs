@@ -81,6 +81,7 @@ impl CallTexts {
                 CallKind::TailCall => " (tail call)",
                 CallKind::Signal => " (signal)",
                 CallKind::Untraced => " (from untraced code)",
+                CallKind::Fiber => " (new fiber)",
                 CallKind::Outer => " (call not seen)",
             };
             if let Some(site) = edge.site {

@@ -34,11 +34,18 @@ impl LandingPads {
     pub fn after_call(&self, elf: &Elf, return_address: u64) -> Option<u64> {
         // The call may be the last instruction of its range.
         let inside_call = return_address.checked_sub(1)?;
-        let (function, table) = find(&self.tables, inside_call)?;
-        let call_sites = table
-            .call_sites
-            .get_or_init(|| call_sites(elf, table.address, function.start).unwrap_or_default());
-        Some(find(call_sites, inside_call)?.1)
+        Some(find(self.call_sites_around(elf, inside_call)?, inside_call)?.1)
+    }
+
+    pub fn is_pad(&self, elf: &Elf, address: u64) -> bool {
+        let call_sites = self.call_sites_around(elf, address).unwrap_or_default();
+        call_sites.iter().any(|&(_, pad)| pad == address)
+    }
+
+    fn call_sites_around(&self, elf: &Elf, address: u64) -> Option<&[(Range<u64>, u64)]> {
+        let (function, table) = find(&self.tables, address)?;
+        let parse = || call_sites(elf, table.address, function.start).unwrap_or_default();
+        Some(table.call_sites.get_or_init(parse))
     }
 }
 
