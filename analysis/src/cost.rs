@@ -1,6 +1,6 @@
 //! What a stretch of flow costs.
 
-use std::ops::{Add, AddAssign, Sub};
+use std::ops::{Add, AddAssign, Mul, Sub};
 
 use ptprof_decoder::{ExitKind, Run};
 
@@ -60,6 +60,15 @@ impl Sub for Cost {
     #[inline(always)]
     fn sub(self, other: Self) -> Self {
         self.zip(other, u64::wrapping_sub)
+    }
+}
+
+impl Mul<u64> for Cost {
+    type Output = Self;
+
+    #[inline(always)]
+    fn mul(self, times: u64) -> Self {
+        self.zip(self, |count, _| count.wrapping_mul(times))
     }
 }
 

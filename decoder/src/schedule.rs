@@ -190,14 +190,23 @@ pub(crate) fn slices(
     for (number, stream) in streams.iter().enumerate() {
         let mut trail =
             Trail::new(file, stream.buffers.first().map_or(0, |buffer| buffer.file_offset));
+        // PSBs come at nearly even distances, so most of the way to the next need not be searched.
+        let mut shortest = None;
         for (index, turn) in stream.turns.iter().enumerate() {
             let end = stream.turns.get(index + 1).map_or(stream.length(), |next| next.position);
             let (range, sync, time_ns) = (turn.position..end, turn.sync, turn.time_ns);
             let mut slice = Slice { stream: number, range, turn: index, sync, time_ns };
-            let cut_after = |start: u64| start.saturating_add(target_bytes.max(1))..end;
+            let cut_after = |start: u64, shortest: Option<u64>| {
+                let skipped = shortest.map_or(0, |length| length - length / 32);
+                start.saturating_add(
+                    skipped.clamp(target_bytes, target_bytes.saturating_mul(4)).max(1),
+                )..end
+            };
             while let Some(cut) =
-                first_sync_point(file, config, stream, cut_after(slice.range.start))
+                first_sync_point(file, config, stream, cut_after(slice.range.start, shortest))
             {
+                let length = cut.position - slice.range.start;
+                shortest = Some(shortest.map_or(length, |shortest| length.min(shortest)));
                 slices.push(Slice { range: slice.range.start..cut.position, ..slice });
                 (slice.range.start, slice.sync) = (cut.position, cut.position);
                 slice.time_ns = slice.time_ns.max(cut.time_ns.unwrap_or(0));

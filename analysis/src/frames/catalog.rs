@@ -143,6 +143,7 @@ impl<'a, 'r> Lookup<'a, 'r> {
         spot
     }
 
+    #[cold]
     pub fn edge(&self, key: EdgeKey) -> Edge {
         self.catalog.edge(key)
     }
@@ -166,6 +167,7 @@ impl<'a, 'r> Lookup<'a, 'r> {
     }
 
     /// Whether a frame of this function makes itself and all that it calls visible.
+    #[cold]
     pub fn is_shown(&mut self, function: FunctionKey) -> bool {
         let Some(wanted) = self.within else { return true };
         *self.is_within.entry(function).or_insert_with(|| {

@@ -14,6 +14,8 @@ pub(crate) enum Before {
     Return,
     /// Any other arrival that matters.
     Irregular,
+    /// The step is a phrase that has to be taken part by part.
+    Parts,
 }
 
 /// What the last run of a step does.
@@ -62,6 +64,8 @@ pub(crate) struct Effect {
     pub before: Before,
     pub after: After,
     pub(super) twist: Twist,
+    /// For a phrase with calls inside, which list names the functions called. Otherwise zero.
+    pub callees: u32,
 }
 
 impl Effect {
@@ -73,6 +77,7 @@ impl Effect {
         before: Before::Nothing,
         after: After::Nothing,
         twist: Twist::None,
+        callees: 0,
     };
 
     /// The effect of a step, given that of each run.

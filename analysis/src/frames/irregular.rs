@@ -77,6 +77,7 @@ impl Machine<'_, '_> {
     }
 
     /// A stub or the resolver jumps to `function`, but the call that led there was not seen.
+    #[cold]
     pub(super) fn enter_unseen(
         &mut self,
         function: FunctionKey,

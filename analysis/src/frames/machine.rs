@@ -97,10 +97,23 @@ impl<'a, 'r> Machine<'a, 'r> {
         self.edges.resize(edges, EdgeState::default());
     }
 
+    #[cold]
     pub(super) fn edge_key(&mut self, edge: Edge) -> EdgeKey {
         let key = self.lookup.edge_key(edge);
         self.cover_keys();
         key
+    }
+
+    /// How many visible frames of these functions are on the stack, in all.
+    #[inline(always)]
+    pub fn frames_of(&self, functions: &[FunctionKey; 4]) -> u32 {
+        functions.iter().map(|function| self.functions[function.0 as usize]).sum()
+    }
+
+    /// Takes up a stack of no thread, on which to try out calls that return.
+    pub fn take_up_stage(&mut self, is_nested: bool) {
+        let frames = vec![Frame::floor(if is_nested { Frame::NESTED } else { 0 })];
+        self.take_up(ThreadId(0), Stack { frames, ..Stack::default() });
     }
 
     pub fn frames(&self) -> &[Frame] {
@@ -152,10 +165,10 @@ impl<'a, 'r> Machine<'a, 'r> {
             After::JumpToStub => self.pend(edge, Link::Tail, self.top().return_address),
             After::TailCall => self.tail_call(edge, function, clock, observer),
             After::Forward => self.forward(function, clock, observer),
-            After::Resolve => self.resolve(function, clock, observer),
+            After::Resolve => self.resolve(function, &{ *clock }, observer),
             After::Stray => {
                 if let Some(index) = self.in_tail_chain(function) {
-                    self.close_above(index, clock, observer);
+                    self.close_above(index, &{ *clock }, observer);
                 }
             }
         }
@@ -224,6 +237,7 @@ impl<'a, 'r> Machine<'a, 'r> {
         link
     }
 
+    #[cold]
     pub(super) fn close_above(
         &mut self,
         index: usize,
@@ -238,9 +252,18 @@ impl<'a, 'r> Machine<'a, 'r> {
     /// Pushes a frame that observers do not see. The caller's steps go on in it.
     #[inline(always)]
     pub(super) fn push_silent(&mut self, link: Link, return_address: u64) -> &mut Frame {
-        let top = *self.top();
-        let flags = top.flags & (Frame::NESTED | Frame::HIDDEN) | Frame::SILENT;
-        self.stack.frames.push(Frame { link, return_address, flags, ..top });
+        let Frame { edge, function, height, flags, .. } = *self.top();
+        let flags = flags & (Frame::NESTED | Frame::HIDDEN) | Frame::SILENT;
+        let start = Cost::default();
+        self.stack.frames.push(Frame {
+            start,
+            return_address,
+            edge,
+            function,
+            height,
+            link,
+            flags,
+        });
         self.stack.frames.last_mut().expect("it was just pushed")
     }
 
@@ -255,7 +278,7 @@ impl<'a, 'r> Machine<'a, 'r> {
     }
 
     /// The call or jump that led to a stub turns out to be one of `function`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn forward(
         &mut self,
         function: FunctionKey,
@@ -265,11 +288,12 @@ impl<'a, 'r> Machine<'a, 'r> {
         if self.is_pending() {
             self.replace_top(function, clock, observer);
         } else {
-            self.enter_unseen(function, clock, observer);
+            self.enter_unseen(function, &{ *clock }, observer);
         }
     }
 
     /// The resolver gives its frame up to the function that the caller meant.
+    #[cold]
     pub(super) fn resolve(
         &mut self,
         function: FunctionKey,
@@ -279,7 +303,7 @@ impl<'a, 'r> Machine<'a, 'r> {
         if matches!(self.top().link, Link::Call | Link::Tail) {
             self.replace_top(function, clock, observer);
         } else {
-            self.enter_unseen(function, clock, observer);
+            self.enter_unseen(function, &{ *clock }, observer);
         }
     }
 
@@ -307,7 +331,7 @@ impl<'a, 'r> Machine<'a, 'r> {
 
     /// A tail call nests in the jumper. In a loop of tail calls that would never end, so a
     /// function that the chain has already jumped to gives up its frame, with all above it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn tail_call(
         &mut self,
         edge: EdgeKey,
@@ -319,7 +343,7 @@ impl<'a, 'r> Machine<'a, 'r> {
             && let Some(index) = self.in_tail_chain(function)
             && self.stack.frames[index].link == Link::Tail
         {
-            self.close_above(index - 1, clock, observer);
+            self.close_above(index - 1, &{ *clock }, observer);
         }
         self.open(edge, function, Link::Tail, self.top().return_address, clock, observer);
     }

@@ -153,22 +153,15 @@ impl FrameObserver for Tally {
 
     #[inline(always)]
     fn open(&mut self, frame: &Frame) {
-        if frame.depth() == 0 {
+        if !self.is_always_visible && frame.depth() == 0 {
             self.visible_since.get_or_insert(frame.start.instructions);
         }
     }
 
     #[inline(always)]
     fn close(&mut self, frame: &Frame, _below: &[Frame], clock: &Cost, _has_end: bool) {
-        let nesting = usize::from(frame.is_caller_nested()) * 2 + usize::from(frame.is_nested());
-        let index = frame.edge.0 as usize * 4 + nesting;
-        let calls =
-            if index < self.calls.len() { &mut self.calls[index] } else { self.cover(index) };
-        calls.count += u64::from(!frame.is_resumed());
-        if !frame.is_edge_nested() {
-            calls.inclusive += *clock - frame.start;
-        }
-        if frame.depth() == 0 && !self.is_always_visible {
+        self.repeat_call(frame, clock, 1);
+        if !self.is_always_visible && frame.depth() == 0 {
             self.stop_counting(clock);
         }
     }
@@ -177,15 +170,39 @@ impl FrameObserver for Tally {
 impl Observer for Tally {
     type Memo = ByNesting<u64>;
 
+    const ADDS_UP: bool = true;
+
     fn learn(&mut self, _: &Step<'_>, _: &Steps) -> Self::Memo {
         ByNesting::default()
     }
 
     #[inline(always)]
     fn step(&mut self, count: &mut Self::Memo, frame: &Frame, _: &Cost) {
-        count.0[usize::from(frame.is_nested())] += 1;
+        Self::repeat_step(count, frame, 1);
     }
 
+    fn repeats(count: &Self::Memo, is_nested: bool) -> u64 {
+        count.get(is_nested)
+    }
+
+    #[inline(always)]
+    fn repeat_step(count: &mut Self::Memo, frame: &Frame, times: u64) {
+        count.0[usize::from(frame.is_nested())] += times;
+    }
+
+    #[inline(always)]
+    fn repeat_call(&mut self, frame: &Frame, clock: &Cost, times: u64) {
+        let nesting = usize::from(frame.is_caller_nested()) * 2 + usize::from(frame.is_nested());
+        let index = frame.edge.0 as usize * 4 + nesting;
+        let calls =
+            if index < self.calls.len() { &mut self.calls[index] } else { self.cover(index) };
+        calls.count += if frame.is_resumed() { 0 } else { times };
+        if !frame.is_edge_nested() {
+            calls.inclusive += (*clock - frame.start) * times;
+        }
+    }
+
+    #[cold]
     fn tick(&mut self, at: Target, elapsed_ns: u64, frame: &Frame, _: &Cost) {
         if let Some(at) = at.code {
             let time_ns =

@@ -4,6 +4,8 @@
 //! against its return, which leaves a short skeleton. Only the skeletons pass through the frame
 //! machine in order, which gives each batch the exact stacks that it starts from.
 
+mod meaning;
+mod phrases;
 mod survey;
 mod worker;
 
@@ -26,6 +28,11 @@ pub trait Observer: FrameObserver + Send {
     /// What a step means to this observer.
     type Memo: Send;
 
+    /// Whether it only adds up, so that the same steps and calls made often can be reported
+    /// together. Then most steps that it is told of are empty stand-ins for such phrases, and it
+    /// must implement [`Self::repeats`], [`Self::repeat_step`] and [`Self::repeat_call`].
+    const ADDS_UP: bool = false;
+
     /// Works that out, once for each distinct step. Some steps that are learnt are never made.
     fn learn(&mut self, step: &Step<'_>, steps: &Steps) -> Self::Memo;
 
@@ -45,6 +52,17 @@ pub trait Observer: FrameObserver + Send {
     fn end_batch(&mut self, _batch: &Batch<'_>) -> ControlFlow<()> {
         ControlFlow::Continue(())
     }
+
+    /// How often a step was made in a frame that is nested, or is not.
+    fn repeats(_memo: &Self::Memo, _is_nested: bool) -> u64 {
+        0
+    }
+
+    /// A step was made this many more times, in a frame like this.
+    fn repeat_step(_memo: &mut Self::Memo, _frame: &Frame, _times: u64) {}
+
+    /// A frame like this was opened and closed, with this clock, this many more times.
+    fn repeat_call(&mut self, _frame: &Frame, _clock: &Cost, _times: u64) {}
 
     /// Hands back every memo, in the order of step ids, before the worker forgets its steps.
     fn retire(&mut self, _memos: &mut dyn Iterator<Item = Self::Memo>, _steps: &Steps) {}
@@ -81,6 +99,8 @@ impl FrameObserver for Scout {}
 
 impl Observer for Scout {
     type Memo = ();
+
+    const ADDS_UP: bool = true;
 
     fn learn(&mut self, _: &Step<'_>, _: &Steps) {}
 
@@ -161,6 +181,7 @@ impl Analysis<'_> {
         let options = DecodeOptions {
             turns: Some(&is_wanted),
             ticks: needs.time,
+            phrases: O::ADDS_UP && scope.within.is_none(),
             batch_bytes: needs.batch_bytes,
             ..DecodeOptions::default()
         };

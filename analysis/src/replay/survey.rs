@@ -1,8 +1,8 @@
 //! Reduces a batch to the steps that can leave a mark on a stack.
 
-use ptprof_decoder::{Batch, Event, Piece, StepId};
+use ptprof_decoder::{Batch, Event, StepId, Steps};
 
-use super::worker::{Known, after, before};
+use super::meaning::{Known, after, before};
 use crate::Cost;
 use crate::frames::{After, Before, Machine, Stack};
 
@@ -34,15 +34,15 @@ pub(super) struct Skeleton {
 impl Skeleton {
     /// A call, the return that matches it and all between them leave the stack as it was, unless
     /// something irregular happens on the way.
-    pub fn survey<M>(&mut self, pieces: &[Piece], known: &[Known<M>]) {
+    pub fn survey<M>(&mut self, batch: &Batch<'_>, known: &[Known<M>]) {
         self.bones.clear();
         self.pieces.clear();
-        for piece in pieces {
+        for piece in batch.pieces {
             self.calls.clear();
             let mut clock = Cost::default();
             let mut times = piece.times.iter();
             for (stretch, event) in piece.stretches() {
-                self.survey_steps(stretch, &mut times, known, &mut clock);
+                self.survey_steps(stretch, &mut times, known, batch.steps, &mut clock);
                 if matches!(event, Some(Event::Gap(_) | Event::Exec))
                     || event.is_none() && piece.is_last
                 {
@@ -58,6 +58,7 @@ impl Skeleton {
         ids: &[StepId],
         times: &mut std::slice::Iter<'_, u64>,
         known: &[Known<M>],
+        steps: &Steps,
         total: &mut Cost,
     ) {
         let mut clock = *total;
@@ -68,6 +69,12 @@ impl Skeleton {
             let effect = &meaning.effect;
             match (effect.before, self.calls.last()) {
                 (Before::Nothing, _) => {}
+                (Before::Parts, _) => {
+                    *total = clock;
+                    self.survey_steps(steps.parts(id), times, known, steps, total);
+                    (clock, may_start_epoch) = (*total, true);
+                    continue;
+                }
                 (Before::Return, Some(&(address, bone))) if address == effect.returns_to => {
                     self.calls.pop();
                     self.bones.truncate(bone);

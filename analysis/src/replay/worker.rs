@@ -1,15 +1,17 @@
 //! Takes one worker's batches through the frame machine and its observer.
 
 use std::ops::ControlFlow;
+use std::slice::Iter;
 
 use ptprof_decoder::{Batch, Consumer, Event, InOrder, Piece, Run, StepId, Steps, ThreadId};
 use rustc_hash::FxHashMap;
 
 use super::Observer;
+use super::meaning::{Known, Meaning, after, before};
+use super::phrases::Phrases;
 use super::survey::Skeleton;
-use crate::Cost;
 use crate::analysis::Progress;
-use crate::frames::{After, Before, Effect, FrameObserver, Machine, Note, Stack};
+use crate::frames::{After, Before, Effect, Machine, Note, Stack};
 
 pub(super) struct Shared<'a> {
     /// Each thread's stack after the batches so far, and their notes on stretches.
@@ -20,31 +22,6 @@ pub(super) struct Shared<'a> {
     pub progress: Option<Progress<'a>>,
 }
 
-/// What a step means to the clock and the stack.
-#[derive(Clone, Copy)]
-pub(super) struct Meaning {
-    /// The counts of [`Cost`], in its order.
-    counts: [u32; 4],
-    pub effect: Effect,
-}
-
-impl Meaning {
-    #[inline(always)]
-    pub fn advance(&self, clock: &mut Cost) {
-        clock.instructions += u64::from(self.counts[0]);
-        clock.conditionals += u64::from(self.counts[1]);
-        clock.taken += u64::from(self.counts[2]);
-        clock.indirect += u64::from(self.counts[3]);
-    }
-}
-
-/// Both are needed at each step, so they share a cache line.
-#[repr(C, align(64))]
-pub(super) struct Known<M> {
-    pub meaning: Meaning,
-    memo: M,
-}
-
 pub(super) struct Worker<'a, 'r, O: Observer> {
     pub observer: O,
     shared: &'a Shared<'a>,
@@ -52,33 +29,35 @@ pub(super) struct Worker<'a, 'r, O: Observer> {
     run_effects: Vec<Effect>,
     /// By step id.
     known: Vec<Known<O::Memo>>,
+    phrases: Phrases,
     skeleton: Skeleton,
 }
 
 impl<'a, 'r, O: Observer> Worker<'a, 'r, O> {
     pub fn new(shared: &'a Shared<'a>, machine: Machine<'a, 'r>, observer: O) -> Self {
         let (run_effects, known) = (Vec::new(), Vec::new());
-        Self { observer, shared, machine, run_effects, known, skeleton: Skeleton::default() }
+        Self {
+            observer,
+            shared,
+            machine,
+            run_effects,
+            known,
+            phrases: Phrases::default(),
+            skeleton: Skeleton::default(),
+        }
     }
 
     fn learn(&mut self, steps: &Steps) {
         if self.shared.has_frames {
             Effect::learn_runs(&mut self.run_effects, steps, &mut self.machine.lookup);
         }
-        for id in self.known.len()..steps.step_count() {
-            let step = steps.step(StepId(id as u32));
-            let cost: Cost = step.runs.iter().map(|&run| Cost::of(steps.run(run))).sum();
-            let counts = [cost.instructions, cost.conditionals, cost.taken, cost.indirect];
-            let counts = counts.map(|count| count as u32);
-            let mut effect = Effect::NONE;
-            if self.shared.has_frames {
-                effect = Effect::of_step(&step, &self.run_effects);
-            }
-            if step.tick.is_some() {
-                effect.after = After::Tick;
-            }
-            let memo = self.observer.learn(&step, steps);
-            self.known.push(Known { meaning: Meaning { counts, effect }, memo });
+        let run_effects = self.shared.has_frames.then_some(&self.run_effects[..]);
+        for id in (self.known.len() as u32..steps.step_count() as u32).map(StepId) {
+            let meaning = match steps.parts(id) {
+                [] => Meaning::of(id, steps, run_effects),
+                parts => self.phrases.learn(id, parts, &self.known),
+            };
+            self.known.push(Known { meaning, memo: self.observer.learn(&steps.step(id), steps) });
         }
     }
 
@@ -117,19 +96,42 @@ impl<'a, 'r, O: Observer> Worker<'a, 'r, O> {
         }
     }
 
+    fn play_steps(&mut self, ids: &[StepId], times: &mut Iter<'_, u64>, steps: &Steps) {
+        let mut ids = ids.iter();
+        while let Some((phrase, has_arrived)) = self.play_whole::<true>(&mut ids, times, steps) {
+            let (arrived, rest) = steps.parts(phrase).split_at(has_arrived.into());
+            self.play_whole::<false>(&mut arrived.iter(), times, steps);
+            self.play_whole::<true>(&mut rest.iter(), times, steps);
+        }
+    }
+
+    /// Stops at a phrase that must be taken part by part, and says whether its arrival is done.
     #[inline(never)]
-    fn play_steps(&mut self, ids: &[StepId], times: &mut std::slice::Iter<'_, u64>, steps: &Steps) {
-        let Self { machine, observer, known, .. } = self;
-        let known = &mut known[..];
+    fn play_whole<const ARRIVES: bool>(
+        &mut self,
+        ids: &mut Iter<'_, StepId>,
+        times: &mut Iter<'_, u64>,
+        steps: &Steps,
+    ) -> Option<(StepId, bool)> {
+        let Self { machine, observer, known, phrases, .. } = self;
+        let (known, mut rest) = (&mut known[..], ids.clone());
         let mut clock = machine.stack.clock;
-        for &id in ids {
+        let blocked = loop {
+            let Some(&id) = rest.next() else { break None };
             let Known { meaning, memo } = &mut known[id.0 as usize];
             let effect = &meaning.effect;
-            if effect.before != Before::Nothing {
+            if ARRIVES && effect.before != Before::Nothing {
+                if effect.before == Before::Parts {
+                    break Some((id, false));
+                }
                 before(machine, effect, id, steps, &clock, observer);
             }
-            if !machine.top().is_hidden() {
-                observer.step(memo, machine.top(), &clock);
+            if O::ADDS_UP && effect.callees != 0 && phrases.would_recurse(effect.callees, machine) {
+                break Some((id, true));
+            }
+            let frame = machine.top();
+            if !frame.is_hidden() {
+                observer.step(memo, frame, &clock);
             }
             meaning.advance(&mut clock);
             match effect.after {
@@ -142,43 +144,9 @@ impl<'a, 'r, O: Observer> Worker<'a, 'r, O> {
                 }
                 _ => after(machine, effect, id, steps, &clock, observer),
             }
-        }
-        machine.stack.clock = clock;
-    }
-}
-
-/// Applies a step's arrival.
-#[inline(always)]
-pub(super) fn before(
-    machine: &mut Machine<'_, '_>,
-    effect: &Effect,
-    id: StepId,
-    steps: &Steps,
-    clock: &Cost,
-    observer: &mut impl FrameObserver,
-) {
-    let has_returned =
-        effect.before == Before::Return && machine.try_return(effect.returns_to, clock, observer);
-    if !has_returned && let Some(arrival) = steps.step(id).arrival {
-        // The copy keeps the caller's clock in registers.
-        machine.arrive(arrival, &{ *clock }, observer);
-    }
-}
-
-/// Applies a step's last run.
-#[inline(always)]
-pub(super) fn after(
-    machine: &mut Machine<'_, '_>,
-    effect: &Effect,
-    id: StepId,
-    steps: &Steps,
-    clock: &Cost,
-    observer: &mut impl FrameObserver,
-) {
-    if effect.after != After::Irregular {
-        machine.after(effect, clock, observer);
-    } else if let Some(&last) = steps.step(id).runs.last() {
-        machine.leave(steps.run(last), effect, &{ *clock }, observer);
+        };
+        (machine.stack.clock, *ids) = (clock, rest);
+        blocked
     }
 }
 
@@ -192,7 +160,7 @@ impl<O: Observer> Consumer for Worker<'_, '_, O> {
         self.learn(batch.steps);
         let shared = self.shared;
         if !shared.is_alone {
-            self.skeleton.survey(batch.pieces, &self.known);
+            self.skeleton.survey(batch, &self.known);
         }
         let mut starts = FxHashMap::default();
         batch.in_order(&shared.order, |(stacks, notes)| {
@@ -221,6 +189,8 @@ impl<O: Observer> Consumer for Worker<'_, '_, O> {
 
     fn retire(&mut self, steps: &Steps) {
         self.run_effects.clear();
+        let phrases = std::mem::take(&mut self.phrases);
+        phrases.spell_out(steps, &mut self.known, &mut self.machine, &mut self.observer);
         self.observer.retire(&mut self.known.drain(..).map(|known| known.memo), steps);
     }
 }

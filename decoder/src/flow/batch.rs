@@ -2,14 +2,15 @@
 
 use rustc_hash::FxHashMap;
 
+use super::engine::Engine;
 use super::follower::Shared;
 use super::hot::replay;
 use super::lane::{Lane, TimeNeeds};
 use super::leg::Drafts;
 use crate::Slice;
 
-/// More lanes than this run out of registers.
-const LANES: usize = 4;
+/// Four lanes hide the latency of the second-level cache. More help with large programs.
+const LANES: usize = 6;
 
 /// Leaves a draft for each slice in `drafts`, in order.
 pub(super) fn decode_slices(
@@ -21,27 +22,49 @@ pub(super) fn decode_slices(
     let mut stretches = stretches(slices).into_iter();
     let mut lanes: Vec<Lane<'_>> = Vec::with_capacity(LANES);
     loop {
-        lanes.retain_mut(|lane| !lane.follower.track.has_missed || lane.prepare(shared, drafts));
+        lanes.retain_mut(|lane| {
+            let follower = &lane.follower;
+            let is_ready =
+                !follower.track.has_missed && !follower.is_looping() && shared.engine.has_keys();
+            is_ready || prepare(lane, shared, drafts)
+        });
         while lanes.len() < LANES
             && let Some(stretch) = stretches.next()
         {
             let mut lane = Lane::new(shared, &stretch, needs, drafts);
-            if lane.prepare(shared, drafts) {
+            if prepare(&mut lane, shared, drafts) {
                 lanes.push(lane);
             }
         }
-        let table = &shared.engine.table;
-        match &mut lanes[..] {
-            [] => break,
-            [a] => replay(table, [a].map(|lane| &mut lane.follower.track)),
-            [a, b] => replay(table, [a, b].map(|lane| &mut lane.follower.track)),
-            [a, b, c] => replay(table, [a, b, c].map(|lane| &mut lane.follower.track)),
-            [a, b, c, d, ..] => replay(table, [a, b, c, d].map(|lane| &mut lane.follower.track)),
+        match lanes.len() {
+            0 => break,
+            _ if !shared.engine.has_keys() => {}
+            1 => advance::<1>(shared.engine, &mut lanes),
+            2 | 3 => advance::<2>(shared.engine, &mut lanes),
+            4..LANES => advance::<4>(shared.engine, &mut lanes),
+            _ => advance::<LANES>(shared.engine, &mut lanes),
         }
-        // A lane that loops without a miss must be looked at too.
-        lanes.retain_mut(|lane| !lane.follower.is_looping() || lane.prepare(shared, drafts));
     }
     drafts.finished.sort_unstable_by_key(|(slice, _)| *slice);
+}
+
+/// Returns whether the lane has more work for the hot loop.
+fn prepare<'r>(lane: &mut Lane<'r>, shared: &mut Shared<'_, 'r>, drafts: &mut Drafts) -> bool {
+    let has_work = lane.prepare(shared, drafts);
+    if has_work && let Engine { trainer: Some(trainer), table, graph, .. } = shared.engine {
+        trainer.offer(&mut lane.follower.track, table, &mut graph.steps, shared.ends_step);
+    }
+    has_work
+}
+
+/// Runs the hot loop on the newest `COUNT` lanes, which have the most left to do.
+fn advance<const COUNT: usize>(engine: &Engine<'_>, lanes: &mut [Lane<'_>]) {
+    let lanes = lanes.last_chunk_mut::<COUNT>().expect("there are that many");
+    let tracks = lanes.each_mut().map(|lane| &mut lane.follower.track);
+    match engine.trainer {
+        Some(_) => replay::<COUNT, true>(&engine.table, tracks),
+        None => replay::<COUNT, false>(&engine.table, tracks),
+    }
 }
 
 /// Groups the slices that one lane should read in a row: a slice that does not begin at a PSB

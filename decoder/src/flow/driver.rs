@@ -22,6 +22,8 @@ pub struct DecodeOptions<'a> {
     pub turns: Option<&'a (dyn Fn(&Turn) -> bool + Sync)>,
     /// Whether steps carry the trace's timestamps.
     pub ticks: bool,
+    /// Whether pieces may hold phrases: see [`Steps::parts`]. That is several times faster.
+    pub phrases: bool,
     /// About how many bytes of trace make a slice.
     pub slice_bytes: u64,
     /// About how many bytes of trace make a batch.
@@ -30,14 +32,20 @@ pub struct DecodeOptions<'a> {
 
 impl Default for DecodeOptions<'_> {
     fn default() -> Self {
-        Self { turns: None, ticks: false, slice_bytes: 16 << 10, batch_bytes: 512 << 10 }
+        Self {
+            turns: None,
+            ticks: false,
+            phrases: false,
+            slice_bytes: 16 << 10,
+            batch_bytes: 1 << 20,
+        }
     }
 }
 
 /// Receives the flow that one worker decodes.
 pub trait Consumer: Send {
-    /// Whether a run that ends in a direct jump, conditional or not, must be the last of its
-    /// step. The answer may depend only on that instruction and its target.
+    /// Whether a run that ends in a jump of any kind must be the last of its step, and of its
+    /// phrase unless a call in that encloses it. The answer may depend only on that instruction and its target.
     fn ends_step(&mut self, _run: &Run) -> bool {
         false
     }
@@ -131,6 +139,7 @@ pub fn decode<C: Consumer>(
     let job = Job {
         recording,
         needs: TimeNeeds { ticks: options.ticks, versions },
+        phrases: options.phrases,
         total_bytes: size(&slices),
         slices,
         last_slices,
@@ -157,6 +166,7 @@ fn size(slices: &[Slice]) -> u64 {
 struct Job<'r> {
     recording: &'r Recording,
     needs: TimeNeeds,
+    phrases: bool,
     slices: Vec<Slice>,
     total_bytes: u64,
     /// By thread.
@@ -182,7 +192,7 @@ impl Drop for Alarm<'_> {
 impl Job<'_> {
     fn work(&self, consumer: &mut impl Consumer) {
         let _alarm = Alarm(&self.has_failed);
-        let mut engine = Engine::new(self.recording);
+        let mut engine = Engine::new(self.recording, self.phrases);
         let mut drafts = Drafts::default();
         while !self.is_stopped.load(Relaxed) {
             let index = self.next_batch.fetch_add(1, Relaxed);
@@ -190,7 +200,7 @@ impl Job<'_> {
             let slices = &self.slices[first..end];
             if engine.is_full() {
                 consumer.retire(&engine.graph.steps);
-                engine = Engine::new(self.recording);
+                engine = Engine::new(self.recording, self.phrases);
             }
 
             let ends_step = &mut |run: &Run| consumer.ends_step(run);

@@ -2,8 +2,9 @@
 
 use rustc_hash::FxHashMap;
 
-use super::cache::{Slot, Table};
+use super::cache::{Key, Move, Table};
 use super::graph::{EndsStep, Graph};
+use super::phrases::Trainer;
 use super::step::RunId;
 use super::tokens::Token;
 use super::walker::{Cursor, Input, Transition, walk};
@@ -13,6 +14,8 @@ pub(super) struct Engine<'r> {
     pub graph: Graph<'r>,
     /// The transitions that the hot loop can replay.
     pub table: Table,
+    /// Set if the consumer takes phrases.
+    pub trainer: Option<Trainer>,
     /// The others: those on rare inputs, with rare outcomes, or through code that changes.
     rare: FxHashMap<(Cursor, Input), Transition>,
     runs: Vec<RunId>,
@@ -23,14 +26,25 @@ impl<'r> Engine<'r> {
     /// compiler needs about half as many.
     const LIMIT: usize = 1 << 20;
 
-    pub fn new(recording: &'r Recording) -> Self {
+    pub fn new(recording: &'r Recording, phrases: bool) -> Self {
         let (graph, table) = (Graph::new(recording), Table::new());
-        Self { graph, table, rare: FxHashMap::default(), runs: Vec::new() }
+        Self {
+            graph,
+            table,
+            trainer: phrases.then(Trainer::new),
+            rare: FxHashMap::default(),
+            runs: Vec::new(),
+        }
     }
 
     pub fn is_full(&self) -> bool {
         let transitions = self.graph.steps.step_count().max(self.table.used() + self.rare.len());
-        transitions.max(self.graph.state_count()) > Self::LIMIT
+        transitions.max(self.graph.state_count()) > Self::LIMIT || self.graph.targets.is_full()
+    }
+
+    /// Whether the table can be used. It takes a pathological batch to outgrow it.
+    pub fn has_keys(&self) -> bool {
+        self.graph.state_count() < Key::MOST_STATES
     }
 
     /// The transition on `input`. If that came as a `token`, which the table does not have, the
@@ -49,9 +63,9 @@ impl<'r> Engine<'r> {
             return known.clone();
         }
         let transition = walk(&mut self.graph, &mut self.runs, cursor, input, time_ns, ends_step);
-        let token = token.filter(|_| transition.validity == Validity::ALWAYS);
-        match token.and_then(|token| Slot::new(cursor, token, &transition)) {
-            Some(slot) => self.table.insert(slot),
+        let token = token.filter(|_| transition.validity == Validity::ALWAYS && self.has_keys());
+        match token.and_then(|token| Some((token, Move::new(token, &transition)?))) {
+            Some((token, single)) => self.table.insert(Key::new(cursor, token), single),
             None => _ = self.rare.insert((cursor, input), transition.clone()),
         }
         transition

@@ -86,7 +86,7 @@ impl Follower {
         let track = Track {
             cursor: Cursor::at(StateId::NONE),
             tokens: Queue::new(),
-            returns: Returns::EMPTY,
+            returns: Returns::new(),
             steps: Vec::new(),
             has_missed: false,
             silent_steps: 0,
@@ -120,7 +120,7 @@ impl Follower {
     }
 
     pub fn forget_returns(&mut self) {
-        self.track.returns = Returns::EMPTY;
+        self.track.returns.clear();
     }
 
     /// Starts a draft, in `steps`' memory. Flow that is being followed goes on in it.
@@ -130,7 +130,8 @@ impl Follower {
         self.track.steps = steps;
         if space != self.space {
             // The processor compares bare addresses, so a return may match another process's call.
-            for state in self.track.returns.ring.iter_mut().filter(|state| **state != StateId::NONE)
+            for state in
+                self.track.returns.newest().iter_mut().filter(|state| **state != StateId::NONE)
             {
                 *state = graph.reenter(*state, space, self.now_ns);
             }
@@ -278,16 +279,16 @@ impl Follower {
             if self.is_stalled && !self.advance_deferred_tip() {
                 return false;
             }
-            if !std::mem::take(&mut self.track.has_missed) {
+            if !std::mem::take(&mut self.track.has_missed) && shared.engine.has_keys() {
                 return true;
             }
-            match self.step(shared, token.input(), Some(token)) {
+            match self.step(shared, shared.engine.graph.targets.input(token), Some(token)) {
                 Some(Outcome::Done) => {
                     self.track.tokens.skip(1);
                     self.track.silent_steps = 0;
                 }
                 Some(Outcome::Again(rest)) => {
-                    self.track.tokens.pending()[0].0 ^= u64::from(token.difference(rest));
+                    self.track.tokens.pending()[0] = token.rest(rest);
                     self.track.silent_steps += 1;
                 }
                 Some(Outcome::NeedsTip) => self.is_stalled = true,
@@ -301,7 +302,7 @@ impl Follower {
     /// Moves the first queued TIP to the front, where the branch that waits for it finds it.
     fn advance_deferred_tip(&mut self) -> bool {
         let pending = self.track.tokens.pending();
-        let tip = pending.iter().position(|token| token.target().is_some());
+        let tip = pending.iter().position(|token| token.is_tip());
         if let Some(tip) = tip {
             pending[..=tip].rotate_right(1);
             (self.is_stalled, self.track.has_missed) = (false, false);
@@ -322,7 +323,7 @@ impl Follower {
                 self.lose(graph, GapReason::Mismatch);
             }
             self.track.tokens.skip(1);
-            if let Some(address) = token.target() {
+            if let Input::Tip { address, .. } = graph.targets.input(token) {
                 self.resume(graph, address, None);
             }
         }

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::block::{Block, BlockReader, ExitKind};
 use super::piece::GapReason;
 use super::step::{Arrival, Cause, Run, RunId, Step, StepId, Steps, Target};
+use super::tokens::Targets;
 use crate::{CodeAddress, Recording, SpaceId, Validity};
 
 /// A position in a block that is loaded at an address.
@@ -68,6 +69,7 @@ pub(super) type EndsStep<'a> = &'a mut dyn FnMut(&Run) -> bool;
 pub(super) struct Graph<'r> {
     pub recording: &'r Recording,
     pub steps: Steps,
+    pub targets: Targets,
     reader: BlockReader,
     places: Vec<Place>,
     states: Vec<State>,
@@ -87,6 +89,7 @@ impl<'r> Graph<'r> {
         Self {
             recording,
             steps: Steps::new(),
+            targets: Targets::new(),
             reader: BlockReader::default(),
             places: Vec::new(),
             states: vec![State { place: u32::MAX, position: 0, branch: 0, taken: None }],

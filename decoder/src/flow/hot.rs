@@ -1,32 +1,66 @@
-//! The loop that nearly all decoding time is spent in: replaying cached transitions.
+//! The loop that most decoding time is spent in: replaying cached moves.
 //!
 //! Each look-up needs the result of the one before, so one lane alone would wait for the cache
 //! most of the time. Several lanes, on separate parts of the trace, fill those waits.
 
-use super::cache::{self, Table};
+use std::hint::select_unpredictable;
+
+use super::cache::{Key, Phrase, Table};
 use super::graph::StateId;
 use super::step::StepId;
 use super::tokens::{Queue, Token};
 use super::walker::Cursor;
 
-/// The return-compression stack. The hardware keeps 64 entries, so a ring of 256 is enough.
+/// The most moves that one call makes in each lane.
+const ROUNDS: usize = 1024;
+
+/// The return-compression stack. Below its entries lie only [`StateId::NONE`]s.
 pub(super) struct Returns {
-    pub ring: [StateId; 256],
-    pub top: u8,
+    entries: Box<[StateId; Self::SIZE]>,
+    top: usize,
 }
 
 impl Returns {
-    pub const EMPTY: Self = Self { ring: [StateId::NONE; 256], top: 0 };
+    /// So large that the hot loop need not check its bounds.
+    const SIZE: usize = 4 * ROUNDS;
+    const MIDDLE: usize = Self::SIZE / 2;
+    /// The hardware keeps 64.
+    const KEPT: usize = 256;
+
+    pub fn new() -> Self {
+        Self { entries: Box::new([StateId::NONE; Self::SIZE]), top: Self::MIDDLE }
+    }
+
+    pub fn clear(&mut self) {
+        self.entries[..=self.top].fill(StateId::NONE);
+    }
+
+    /// The newest entries, from the oldest of them on. Those that were never pushed are `NONE`.
+    pub fn newest(&mut self) -> &mut [StateId] {
+        self.make_room();
+        &mut self.entries[self.top + 1 - Self::KEPT..=self.top]
+    }
 
     pub fn push(&mut self, state: StateId) {
-        self.top = self.top.wrapping_add(1);
-        self.ring[usize::from(self.top)] = state;
+        self.make_room();
+        self.top += 1;
+        self.entries[self.top] = state;
     }
 
     pub fn pop(&mut self) -> StateId {
-        let state = std::mem::replace(&mut self.ring[usize::from(self.top)], StateId::NONE);
-        self.top = self.top.wrapping_sub(1);
-        state
+        self.make_room();
+        self.top -= 1;
+        self.entries[self.top + 1]
+    }
+
+    /// Leaves more than `ROUNDS` places on either side of the top.
+    fn make_room(&mut self) {
+        if self.top.abs_diff(Self::MIDDLE) > ROUNDS - Self::KEPT - 2 {
+            let (oldest, new_oldest) = (self.top + 1 - Self::KEPT, Self::MIDDLE + 1 - Self::KEPT);
+            self.entries.copy_within(oldest..=self.top, new_oldest);
+            self.entries[..new_oldest].fill(StateId::NONE);
+            self.top = Self::MIDDLE;
+        }
     }
 }
 
@@ -42,62 +76,62 @@ pub(super) struct Track {
     pub silent_steps: usize,
 }
 
-/// The most steps that one call makes in each lane.
-const ROUNDS: usize = 2048;
-
 struct Registers {
-    cursor: u64,
+    key: Key,
+    /// Where the key's token came from.
     token: *mut Token,
-    step: *mut StepId,
-    ring: *mut StateId,
-    top: u8,
+    top: *mut StateId,
 }
 
 /// Advances all tracks in turn until one misses, or for a bounded number of rounds.
-pub(super) fn replay<const LANES: usize>(table: &Table, mut tracks: [&mut Track; LANES]) {
-    let slots = table.slots();
+#[inline(never)]
+pub(super) fn replay<const LANES: usize, const PHRASES: bool>(
+    table: &Table,
+    mut tracks: [&mut Track; LANES],
+) {
+    let (slots, phrases) = (table.slots(), table.phrases());
     let mask = slots.len() - 1;
-    let mut lanes = tracks.each_mut().map(|track| {
+    let steps = tracks.each_mut().map(|track| {
         track.steps.reserve(ROUNDS);
-        Registers {
-            cursor: cache::pack(track.cursor),
-            token: track.tokens.terminated().as_mut_ptr(),
-            step: track.steps.spare_capacity_mut().as_mut_ptr().cast(),
-            ring: track.returns.ring.as_mut_ptr(),
-            top: track.returns.top,
-        }
+        track.steps.spare_capacity_mut().as_mut_ptr().cast::<StepId>()
     });
-    let starts = lanes.each_ref().map(|lane| (lane.token, lane.step));
+    let mut lanes = tracks.each_mut().map(|track| {
+        track.returns.make_room();
+        let tokens = track.tokens.padded();
+        let top = track.returns.entries.as_mut_ptr().wrapping_add(track.returns.top);
+        Registers { key: Key::new(track.cursor, tokens[0]), token: tokens.as_mut_ptr(), top }
+    });
+    let starts = lanes.each_ref().map(|lane| (lane.token, lane.top));
 
     let mut rounds = 0;
     let missed = 'rounds: loop {
         for (number, lane) in lanes.iter_mut().enumerate() {
-            // SAFETY: `token` passes only tokens that are in the table, which the end mark never
-            // is. `step` moves at most once a round, within the reserved room. A `u8` indexes
-            // the ring, and `mask` the slots. A cursor is never zero, so no free slot matches.
+            // SAFETY: `mask` keeps an index within the slots, whose phrases exist. The end mark
+            // is in no key and no phrase, so `token` never passes it, and a phrase's worth of
+            // padding follows. Each round has room for a step, a push and a pop.
             unsafe {
-                let token = *lane.token;
-                let mut index = Table::hash(lane.cursor, token) & mask;
-                let mut slot = slots.get_unchecked(index);
-                while (slot.cursor ^ lane.cursor) | (slot.token.0 ^ token.0) != 0 {
-                    if slot.cursor == 0 {
+                let mut index = Table::hash(lane.key) & mask;
+                while slots.get_unchecked(index).key != lane.key {
+                    cold_path();
+                    if slots.get_unchecked(index).key == Key::NONE {
                         break 'rounds Some(number);
                     }
                     index = (index + 1) & mask;
-                    slot = slots.get_unchecked(index);
+                }
+                let slot = slots.get_unchecked(index);
+                let mut chosen = &slot.single;
+                if PHRASES {
+                    let phrase = phrases.get_unchecked(slot.phrase as usize);
+                    let equal = equal_tokens(&*lane.token.add(1).cast(), &phrase.expected);
+                    chosen =
+                        select_unpredictable(phrase.needed & !equal == 0, &phrase.whole, chosen);
                 }
 
-                *lane.step = slot.step;
-                lane.step = lane.step.add(usize::from(slot.step != StepId::EMPTY));
-                *lane.token = Token(token.0 ^ u64::from(slot.unused));
-                lane.token = lane.token.add(slot.advance.into());
-
-                let is_return = (i32::from(slot.depth) >> 7) as u32;
-                let popped = (*lane.ring.add(lane.top.into())).0 & slot.is_compressed as u32;
-                *lane.ring.add(lane.top.wrapping_add(1).into()) = StateId(slot.link & !is_return);
-                lane.top = lane.top.wrapping_add_signed(slot.depth);
-                lane.cursor =
-                    u64::from(slot.link & is_return) << 32 | u64::from(slot.next | popped);
+                *steps[number].add(rounds) = chosen.step;
+                lane.token = lane.token.add(chosen.advance.into());
+                lane.key = chosen.next_key(*lane.token, *lane.top);
+                *lane.top.add(1) = chosen.push;
+                lane.top = lane.top.offset(chosen.depth.into());
             }
         }
         rounds += 1;
@@ -107,15 +141,36 @@ pub(super) fn replay<const LANES: usize>(table: &Table, mut tracks: [&mut Track;
     };
 
     for (number, ((track, lane), start)) in tracks.into_iter().zip(lanes).zip(starts).enumerate() {
-        // SAFETY: both pointers have only moved forwards, and every step passed was written.
-        let tokens = unsafe {
-            track.steps.set_len(track.steps.len() + lane.step.offset_from_unsigned(start.1));
-            lane.token.offset_from_unsigned(start.0)
+        let made = rounds + usize::from(missed.is_some_and(|missed| number < missed));
+        // SAFETY: that many steps were written, and both pointers are still in their arrays.
+        let (tokens, depth) = unsafe {
+            track.steps.set_len(track.steps.len() + made);
+            *lane.token = lane.key.token();
+            (lane.token.offset_from_unsigned(start.0), lane.top.offset_from(start.1))
         };
         track.tokens.skip(tokens);
-        track.cursor = cache::unpack(lane.cursor);
-        track.returns.top = lane.top;
+        track.returns.top = track.returns.top.wrapping_add_signed(depth);
+        track.cursor = lane.key.cursor();
         track.has_missed = missed == Some(number);
         track.silent_steps = if tokens == 0 { track.silent_steps + rounds } else { 0 };
     }
 }
+
+/// A bit for each place at which the two hold the same token.
+#[inline(always)]
+fn equal_tokens(a: &[Token; Phrase::TOKENS], b: &[Token; Phrase::TOKENS]) -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE2, and sixteen tokens are two vectors of plain integers.
+    unsafe {
+        use std::arch::x86_64::{__m128i, _mm_cmpeq_epi16, _mm_movemask_epi8, _mm_packs_epi16};
+        let [a, b] = [a, b].map(|tokens| tokens.as_ptr().cast::<[__m128i; 2]>().read_unaligned());
+        _mm_movemask_epi8(_mm_packs_epi16(_mm_cmpeq_epi16(a[0], b[0]), _mm_cmpeq_epi16(a[1], b[1])))
+            as u32
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    a.iter().zip(b).rfold(0, |bits, (a, b)| bits << 1 | u32::from(a == b))
+}
+
+/// Tells the compiler to lay out the path that calls this out of the way.
+#[cold]
+fn cold_path() {}

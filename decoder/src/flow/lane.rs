@@ -7,7 +7,7 @@ use super::leg::{Drafts, Leg};
 use super::piece::GapReason;
 use super::reader::{Item, Reader};
 use super::rules::{Rules, Status};
-use super::tokens::{Timing, Token};
+use super::tokens::{Targets, Timing, Token};
 use crate::{ItemBlock, Packet, Recording, Slice, Timer};
 
 /// How much of the trace's time is needed.
@@ -76,7 +76,7 @@ impl<'r> Lane<'r> {
                 self.finish_leg(shared, drafts);
             } else if self.unsynchronised.is_some() {
                 self.synchronise(shared, end);
-            } else if !self.read_tokens(end) {
+            } else if !self.read_tokens(&mut shared.engine.graph.targets, end) {
                 self.read_packet(shared);
             }
         }
@@ -118,7 +118,7 @@ impl<'r> Lane<'r> {
     }
 
     /// Queues a stretch of common packets. Returns whether there were any.
-    fn read_tokens(&mut self, end: u64) -> bool {
+    fn read_tokens(&mut self, targets: &mut Targets, end: u64) -> bool {
         if !self.follower.is_following()
             || !self.rules.is_plain()
             || self.reader.block != ItemBlock::Closed
@@ -129,7 +129,7 @@ impl<'r> Lane<'r> {
             self.needs.versions && self.recording.space(self.follower.space).has_versions();
         let Self { follower, reader, rules, timer, needs, last_tick_ns, .. } = self;
         let (tokens, times) = follower.queues();
-        let read = tokens.fill(reader.bytes_before(end), &mut rules.last_ip, |packet| {
+        let read = tokens.fill(reader.bytes_before(end), &mut rules.last_ip, targets, |packet| {
             if has_versions {
                 // The tokens before this packet must be walked at the earlier time.
                 return Timing::Stop;

@@ -23,6 +23,7 @@ mod graph;
 mod hot;
 mod lane;
 mod leg;
+mod phrases;
 mod piece;
 mod reader;
 mod rules;

@@ -88,6 +88,8 @@ pub struct StepId(pub u32);
 impl StepId {
     /// The step in which nothing happens.
     pub const EMPTY: Self = Self(0);
+    /// Another such step, for the hot loop: to the stitcher, an empty step is a mark.
+    pub(super) const IDLE: Self = Self(1);
 }
 
 /// A short stretch of flow: an arrival, then either runs or a timestamp. Any part may be absent.
@@ -109,6 +111,7 @@ pub struct Step<'a> {
 struct StoredStep {
     runs_end: u32,
     mark: u32,
+    phrase: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -124,6 +127,8 @@ pub struct Steps {
     steps: Vec<StoredStep>,
     step_runs: Vec<RunId>,
     marks: Vec<Mark>,
+    /// The parts of each phrase. The first is empty.
+    phrases: Vec<Box<[StepId]>>,
 }
 
 impl Steps {
@@ -131,9 +136,10 @@ impl Steps {
         let nothing = Mark { cause: None, is_tick: false, at: Target { address: 0, code: None } };
         Self {
             runs: Vec::new(),
-            steps: vec![StoredStep { runs_end: 0, mark: 0 }],
+            steps: vec![StoredStep { runs_end: 0, mark: 0, phrase: 0 }; 2],
             step_runs: Vec::new(),
             marks: vec![nothing],
+            phrases: vec![Box::default()],
         }
     }
 
@@ -154,6 +160,12 @@ impl Steps {
         }
     }
 
+    /// If the id is a phrase's, the steps that it stands for, none of which is a phrase or has a
+    /// tick. A phrase's own [`Step`] is empty.
+    pub fn parts(&self, id: StepId) -> &[StepId] {
+        &self.phrases[self.steps[id.0 as usize].phrase as usize]
+    }
+
     /// All runs, indexed by id.
     pub fn runs(&self) -> &[Run] {
         &self.runs
@@ -169,6 +181,13 @@ impl Steps {
         RunId(self.runs.len() as u32 - 1)
     }
 
+    pub(super) fn add_phrase(&mut self, parts: Vec<StepId>) -> StepId {
+        let (runs_end, phrase) = (self.step_runs.len() as u32, self.phrases.len() as u32);
+        self.phrases.push(parts.into());
+        self.steps.push(StoredStep { runs_end, mark: 0, phrase });
+        StepId(self.steps.len() as u32 - 1)
+    }
+
     pub(super) fn add_step(&mut self, step: Step<'_>) -> StepId {
         let mark = match step.arrival.map(|arrival| arrival.to).or(step.tick) {
             Some(at) => {
@@ -180,7 +199,7 @@ impl Steps {
             None => 0,
         };
         self.step_runs.extend_from_slice(step.runs);
-        self.steps.push(StoredStep { runs_end: self.step_runs.len() as u32, mark });
+        self.steps.push(StoredStep { runs_end: self.step_runs.len() as u32, mark, phrase: 0 });
         StepId(self.steps.len() as u32 - 1)
     }
 }

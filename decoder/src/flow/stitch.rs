@@ -104,12 +104,30 @@ fn continues(graph: &Graph<'_>, open: StateId, start: StateId) -> bool {
     graph.address(open) == graph.address(start) && addresses(open).eq(addresses(start))
 }
 
+/// Replaces each phrase before the end of the first run with its parts.
+fn spell_out_head(graph: &Graph<'_>, draft: &mut Draft) {
+    let mut index = HEAD_STEPS;
+    while let Some(&step) = draft.steps.get(index)
+        && graph.steps.step(step).runs.is_empty()
+    {
+        match graph.steps.parts(step) {
+            [] => index += 1,
+            parts => {
+                draft.steps.splice(index..=index, parts.iter().copied());
+                let later = draft.events.iter_mut().filter(|event| event.0 > index);
+                later.for_each(|event| event.0 += parts.len() - 1);
+            }
+        }
+    }
+}
+
 /// Makes the draft's first run a run of the block that is `open`.
 fn join(graph: &mut Graph<'_>, open: StateId, draft: &mut Draft) {
     let head = graph.state(open).position;
     if head == 0 {
         return;
     }
+    spell_out_head(graph, draft);
     let ends_block =
         |&step: &StepId| step == StepId::EMPTY || !graph.steps.step(step).runs.is_empty();
     let closing = draft.steps[HEAD_STEPS..].iter().position(ends_block).map(|at| at + HEAD_STEPS);

@@ -1,43 +1,101 @@
 //! The common packets, stripped down to what the flow depends on.
 
+use rustc_hash::FxHashMap;
+
+use super::cache::Phrase;
 use super::walker::{Bits, Input};
 use crate::{ItemBlock, Packet};
 
-/// A TIP's whole target, the byte of a short TNT packet, or one of the two constants.
+/// The byte of a short TNT packet, a number for a TIP's target, or one of the two constants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
-pub(super) struct Token(pub u64);
+pub(super) struct Token(pub u16);
 
 impl Token {
     /// Follows the last token. It is in no table, so the hot loop stops at it as at any miss.
     pub const END: Self = Self(0);
     /// The time changed.
     pub const TICK: Self = Self(1);
-    /// A TIP to a lower address would look like another token.
-    const LOWEST_TARGET: u64 = 256;
+    const FIRST_TARGET: u16 = 256;
 
     pub fn tnt(bits: Bits) -> Self {
-        Self(u64::from(bits.0) << 1)
+        Self(u16::from(bits.0) << 1)
     }
 
-    pub fn target(self) -> Option<u64> {
-        (self.0 >= Self::LOWEST_TARGET).then_some(self.0)
+    pub fn is_tip(self) -> bool {
+        self.0 >= Self::FIRST_TARGET
     }
 
-    pub fn input(self) -> Input {
-        match self.target() {
-            Some(address) => Input::Tip { address, bitness: None },
-            None if self == Self::TICK => Input::Tick,
-            None => Input::Tnt(Bits(self.0 as u8 >> 1)),
-        }
-    }
-
-    /// The bits in which this differs from the token of what is left of it.
-    pub fn difference(self, rest: Input) -> u8 {
+    /// The token for what a step has left of this one.
+    pub fn rest(self, rest: Input) -> Self {
         match rest {
-            Input::Tnt(bits) => (self.0 ^ Self::tnt(bits).0) as u8,
-            _ => 0,
+            Input::Tnt(bits) => Self::tnt(bits),
+            _ => self,
         }
+    }
+}
+
+/// Numbers the targets of TIP packets.
+pub(super) struct Targets {
+    /// A direct-mapped cache of `tokens`: each entry is an address above its token.
+    recent: Box<[i64; Self::RECENT]>,
+    tokens: FxHashMap<u64, Token>,
+    addresses: Vec<u64>,
+}
+
+impl Targets {
+    const RECENT: usize = 1 << 13;
+
+    pub fn new() -> Self {
+        let mut recent = Box::new([0; Self::RECENT]);
+        // Zeros would stand for address 0 there.
+        recent[0] = 1 << 16;
+        Self { recent, tokens: FxHashMap::default(), addresses: Vec::new() }
+    }
+
+    /// Once the numbers run out, TIPs to further targets are treated as rare packets.
+    pub fn is_full(&self) -> bool {
+        self.addresses.len() > usize::from(u16::MAX - Token::FIRST_TARGET)
+    }
+
+    pub fn input(&self, token: Token) -> Input {
+        match token.0.checked_sub(Token::FIRST_TARGET) {
+            Some(index) => {
+                Input::Tip { address: self.addresses[usize::from(index)], bitness: None }
+            }
+            None if token == Token::TICK => Input::Tick,
+            None => Input::Tnt(Bits(token.0 as u8 >> 1)),
+        }
+    }
+
+    #[inline(always)]
+    fn token(&mut self, address: u64) -> Option<Token> {
+        let index = (address ^ address >> 13) as usize % Self::RECENT;
+        let entry = self.recent[index];
+        if (entry >> 16) as u64 == address {
+            Some(Token(entry as u16))
+        } else {
+            self.number(address, index)
+        }
+    }
+
+    #[cold]
+    fn number(&mut self, address: u64, index: usize) -> Option<Token> {
+        let token = match self.tokens.get(&address) {
+            Some(&token) => token,
+            None if self.is_full() => return None,
+            None => {
+                let token = Token(Token::FIRST_TARGET + self.addresses.len() as u16);
+                self.addresses.push(address);
+                self.tokens.insert(address, token);
+                token
+            }
+        };
+        let entry = (address << 16) as i64 | i64::from(token.0);
+        if (entry >> 16) as u64 == address {
+            self.recent[index] = entry;
+        }
+        Some(token)
     }
 }
 
@@ -48,43 +106,12 @@ pub(super) enum Timing {
     Stop,
 }
 
-/// How the tokenizer treats the packet that starts with some byte.
-#[derive(Clone, Copy)]
-struct Shape {
-    /// The bits of the last IP that the payload replaces.
-    ip_mask: u64,
-    length: u8,
-    /// How far to shift the payload up and back down to extend its sign.
-    sign_shift: u8,
-    tokens: u8,
-    is_common: bool,
-}
-
-const SHAPES: [Shape; 256] = {
-    let rare = Shape { ip_mask: 0, length: 0, sign_shift: 0, tokens: 0, is_common: false };
-    let mut shapes = [rare; 256];
-    // A TNT byte is left for the next round.
-    let mut byte = 4;
-    while byte < 256 {
-        shapes[byte].is_common = true;
-        byte += 2;
-    }
-    shapes[0x00] = Shape { length: 1, is_common: true, ..rare };
-    let tip = Shape { ip_mask: u64::MAX, tokens: 1, is_common: true, ..rare };
-    shapes[0x2D] = Shape { ip_mask: 0xFFFF, length: 3, ..tip };
-    shapes[0x4D] = Shape { ip_mask: 0xFFFF_FFFF, length: 5, ..tip };
-    shapes[0x6D] = Shape { sign_shift: 16, length: 7, ..tip };
-    shapes[0x8D] = Shape { ip_mask: 0xFFFF_FFFF_FFFF, length: 7, ..tip };
-    shapes[0xCD] = Shape { length: 9, ..tip };
-    shapes
-};
-
-/// Eight TNT bytes and the longest TIP.
-const WINDOW: usize = 17;
+/// The longest TIP.
+const WINDOW: usize = 9;
 /// Few enough that the queues of all lanes stay in the first-level cache.
-const CAPACITY: usize = 512;
-/// Room for what one round or one long TNT packet writes, and for the end mark.
-const SLACK: usize = 16;
+const CAPACITY: usize = 1536;
+/// Room for what one long TNT packet writes, the end mark, and a phrase's look past that.
+const SLACK: usize = 8 + 1 + Phrase::TOKENS;
 
 /// Tokens that have been read and not yet walked. [`Token::END`] always follows them.
 pub(super) struct Queue {
@@ -102,9 +129,14 @@ impl Queue {
         &mut self.tokens[self.next..self.end]
     }
 
-    /// The pending tokens and the end mark.
-    pub fn terminated(&mut self) -> &mut [Token] {
-        &mut self.tokens[self.next..=self.end]
+    /// The pending tokens, the end mark and a phrase's worth of anything.
+    pub fn padded(&mut self) -> &mut [Token] {
+        &mut self.tokens[self.next..=self.end + Phrase::TOKENS]
+    }
+
+    /// Whether it holds a good stretch, of which nothing has been used yet.
+    pub fn is_fresh(&self) -> bool {
+        self.next == 0 && self.end >= CAPACITY / 16
     }
 
     pub fn skip(&mut self, count: usize) {
@@ -137,36 +169,54 @@ impl Queue {
 
     /// Reads packets up to the first rare one, or until it nears the end of `bytes` or of its own
     /// room. Returns the number of bytes read.
+    #[inline(never)]
     pub fn fill(
         &mut self,
         bytes: &[u8],
         last_ip: &mut u64,
+        targets: &mut Targets,
         mut timing: impl FnMut(&Packet) -> Timing,
     ) -> usize {
         let (mut read, mut end, mut ip) = (0, self.end, *last_ip);
-        // A round takes a run of TNT bytes and one more packet, with no branch on their kinds.
+        let tokens = &mut *self.tokens;
+        // Branching on each packet beats computing its length: the next packet's position would
+        // have to wait for that, and the processor predicts the order of packets well.
         while let Some(window) = bytes.get(read..).and_then(<[u8]>::first_chunk::<WINDOW>)
             && end < CAPACITY
         {
-            for (token, &byte) in self.tokens[end..end + 8].iter_mut().zip(window) {
-                *token = Token(byte.into());
+            let [first, payload @ ..] = *window;
+            if first & 1 == 0 && first > 2 {
+                tokens[end] = Token(first.into());
+                (read, end) = (read + 1, end + 1);
+                continue;
             }
-            let run = leading_tnt_bytes(word_at(window, 0));
-            (read, end) = (read + run, end + run);
-
-            let shape = SHAPES[usize::from(window[run])];
-            let payload = (word_at(window, run + 1) << shape.sign_shift) as i64 >> shape.sign_shift;
-            let target = ip & !shape.ip_mask | payload as u64 & shape.ip_mask;
-            if shape.is_common & (target >= Token::LOWEST_TARGET * u64::from(shape.tokens)) {
-                ip = target;
-                self.tokens[end] = Token(target);
-                read += usize::from(shape.length);
-                end += usize::from(shape.tokens);
+            let payload = u64::from_le_bytes(payload);
+            let replace_low = |bits: u32| ip >> bits << bits | payload & ((1 << bits) - 1);
+            let tip = if first == 0x2D {
+                Some((replace_low(16), 3))
+            } else if first == 0x4D {
+                Some((replace_low(32), 5))
+            } else {
+                match first {
+                    0x6D => Some((((payload << 16) as i64 >> 16) as u64, 7)),
+                    0x8D => Some((replace_low(48), 7)),
+                    0xCD => Some((payload, 9)),
+                    _ => None,
+                }
+            };
+            if let Some((target, length)) = tip {
+                let Some(token) = targets.token(target) else { break };
+                (ip, tokens[end]) = (target, token);
+                (read, end) = (read + length, end + 1);
+                continue;
+            }
+            if first == 0 {
+                read += 1;
                 continue;
             }
             // A CYC that is followed by 0x02 or 0xF3 may be cut by an overflow (erratum SKD007),
             // which only the rules can tell.
-            let (packet, length) = match window[run..] {
+            let (packet, length) = match window[..] {
                 [0x59, ctc, ..] => (Packet::Mtc(ctc), 2),
                 [first, ..] if first & 7 == 3 => (Packet::Cyc((first >> 3).into()), 1),
                 [first, second, ..] if first & 7 == 7 && second & 1 == 0 && second != 0x02 => {
@@ -184,29 +234,15 @@ impl Queue {
             match timing(&packet) {
                 Timing::Skip => {}
                 Timing::Tick => {
-                    self.tokens[end] = Token::TICK;
+                    tokens[end] = Token::TICK;
                     end += 1;
                 }
                 Timing::Stop => break,
             }
             read += length;
         }
-        self.tokens[end] = Token::END;
+        tokens[end] = Token::END;
         (self.end, *last_ip) = (end, ip);
         read
     }
-}
-
-#[inline(always)]
-fn word_at(window: &[u8; WINDOW], offset: usize) -> u64 {
-    u64::from_le_bytes(*window[offset..].first_chunk().expect("the window has room"))
-}
-
-/// How many of the word's bytes, from the lowest, are even and above 2.
-#[inline(always)]
-fn leading_tnt_bytes(word: u64) -> usize {
-    const ONES: u64 = 0x0101_0101_0101_0101;
-    // Subtracting borrows into the top bit of the lowest byte that is below 4.
-    let is_small = word.wrapping_sub(4 * ONES) & !word;
-    ((is_small | word << 7) & (0x80 * ONES)).trailing_zeros() as usize / 8
 }

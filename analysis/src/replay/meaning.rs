@@ -1,0 +1,80 @@
+//! What a step means to the clock and the stack, worked out once.
+
+use ptprof_decoder::{StepId, Steps};
+
+use crate::Cost;
+use crate::frames::{After, Before, Effect, FrameObserver, Machine};
+
+#[derive(Clone, Copy)]
+pub(super) struct Meaning {
+    /// The counts of [`Cost`], in its order.
+    pub counts: [u32; 4],
+    pub effect: Effect,
+}
+
+impl Meaning {
+    /// The meaning of a step that is no phrase. Without frames there are no `run_effects`.
+    pub fn of(id: StepId, steps: &Steps, run_effects: Option<&[Effect]>) -> Self {
+        let step = steps.step(id);
+        let cost: Cost = step.runs.iter().map(|&run| Cost::of(steps.run(run))).sum();
+        let counts = [cost.instructions, cost.conditionals, cost.taken, cost.indirect];
+        let mut effect =
+            run_effects.map_or(Effect::NONE, |of_runs| Effect::of_step(&step, of_runs));
+        if step.tick.is_some() {
+            effect.after = After::Tick;
+        }
+        Self { counts: counts.map(|count| count as u32), effect }
+    }
+
+    #[inline(always)]
+    pub fn advance(&self, clock: &mut Cost) {
+        clock.instructions += u64::from(self.counts[0]);
+        clock.conditionals += u64::from(self.counts[1]);
+        clock.taken += u64::from(self.counts[2]);
+        clock.indirect += u64::from(self.counts[3]);
+    }
+}
+
+/// Both are needed at each step, so they share a cache line.
+#[repr(C, align(64))]
+pub(super) struct Known<M> {
+    pub meaning: Meaning,
+    pub memo: M,
+}
+
+/// Applies a step's arrival.
+#[inline(always)]
+pub(super) fn before(
+    machine: &mut Machine<'_, '_>,
+    effect: &Effect,
+    id: StepId,
+    steps: &Steps,
+    clock: &Cost,
+    observer: &mut impl FrameObserver,
+) {
+    let has_returned =
+        effect.before == Before::Return && machine.try_return(effect.returns_to, clock, observer);
+    if !has_returned
+        && let Some(arrival) = steps.step(*steps.parts(id).first().unwrap_or(&id)).arrival
+    {
+        // The copy keeps the caller's clock in registers.
+        machine.arrive(arrival, &{ *clock }, observer);
+    }
+}
+
+/// Applies a step's last run.
+#[inline(always)]
+pub(super) fn after(
+    machine: &mut Machine<'_, '_>,
+    effect: &Effect,
+    id: StepId,
+    steps: &Steps,
+    clock: &Cost,
+    observer: &mut impl FrameObserver,
+) {
+    if effect.after != After::Irregular {
+        machine.after(effect, clock, observer);
+    } else if let Some(&last) = steps.step(*steps.parts(id).last().unwrap_or(&id)).runs.last() {
+        machine.leave(steps.run(last), effect, &{ *clock }, observer);
+    }
+}
