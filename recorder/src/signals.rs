@@ -33,15 +33,11 @@ static CAPTURE: extern "C" fn() = {
 
 impl Inherited {
     pub fn get() -> &'static Self {
-        // SAFETY: these calls only read the process's state, into zeroed plain structures.
+        // SAFETY: these calls only read the process's state, into a zeroed plain structure.
         INHERITED.get_or_init(|| unsafe {
             let mut mask = zeroed();
             libc::pthread_sigmask(libc::SIG_BLOCK, std::ptr::null(), &mut mask);
-            let ignored = ALL.filter(|&signal| {
-                let mut action: libc::sigaction = zeroed();
-                libc::sigaction(signal, std::ptr::null(), &mut action);
-                action.sa_sigaction == SIG_IGN
-            });
+            let ignored = ALL.filter(|&signal| swap_disposition(signal, None) == SIG_IGN);
             Inherited {
                 ignored: ignored.map(|signal| 1 << (signal - 1)).sum(),
                 mask,
@@ -57,7 +53,7 @@ impl Inherited {
     /// Puts a forked child back into this state. Async-signal-safe.
     pub fn restore(&self) {
         for signal in ALL {
-            set_handler(signal, if self.ignores(signal) { SIG_IGN } else { SIG_DFL });
+            swap_disposition(signal, Some(if self.ignores(signal) { SIG_IGN } else { SIG_DFL }));
         }
         // SAFETY: the mask is initialised, and nothing in the child uses the streams again.
         unsafe {
@@ -137,6 +133,8 @@ impl Drop for Shield {
     fn drop(&mut self) {
         self.forget_program();
         for signal in ENDING.into_iter().chain([libc::SIGTSTP]) {
+            // Ignoring discards the Ctrl-C that ended the program, if no thread has taken it yet.
+            set_handler(signal, SIG_IGN);
             set_handler(signal, if Inherited::get().ignores(signal) { SIG_IGN } else { SIG_DFL });
         }
     }
@@ -169,6 +167,17 @@ pub(crate) fn keep_child_statuses() {
     if Inherited::get().ignores(libc::SIGCHLD) {
         set_handler(libc::SIGCHLD, SIG_DFL);
     }
+}
+
+/// Returns a signal's handler, and may replace it by a disposition. Unlike `sigaction` it also
+/// reaches the two signals that the C library takes over when a thread starts.
+fn swap_disposition(signal: c_int, new: Option<sighandler_t>) -> sighandler_t {
+    const MASK_SIZE: usize = 8;
+    // The kernel's structure: handler, flags, restorer and mask.
+    let (new, mut old) = (new.map(|disposition| [disposition, 0, 0, 0]), [SIG_DFL; 4]);
+    // SAFETY: both structures are valid, or null, for the call. A disposition needs no restorer.
+    unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, new.as_ref(), &mut old, MASK_SIZE) };
+    old[0]
 }
 
 fn set_handler(signal: c_int, handler: sighandler_t) {

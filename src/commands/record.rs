@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use clap::ValueHint;
 use indicatif::HumanBytes;
+use ptprof_analysis::symbols::demangle;
 use ptprof_recorder::{BackendChoice, HardwareOptions, Options, Outcome, Output, Progress, Target};
 
 use crate::terminal::{Meter, say};
@@ -133,7 +134,7 @@ impl RecordOptions {
                 backend,
                 hardware,
                 no_return_compression: self.no_return_compression,
-                demangle: |symbol| symbol.into(),
+                demangle,
             },
             &show,
         )?;

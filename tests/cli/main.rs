@@ -2,6 +2,8 @@
 //! save link time.
 
 mod frames;
+mod import;
+mod manual;
 mod record;
 mod support;
 mod tables;

@@ -92,3 +92,18 @@ impl Run {
         assert!(stderr.lines().count() == 1 && stderr.contains(words), "standard error:\n{stderr}");
     }
 }
+
+/// Waits for something that another process does, however slow the machine.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(120);
+    while !condition() {
+        assert!(std::time::Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+}
+
+/// Signals a process that the test started, or its group if `pid` is negative.
+pub fn send_signal(name: &str, pid: i64) {
+    Run::of(Command::new("sh").args(["-c", &format!("kill -s {name} -- {pid}")])).success();
+}

@@ -30,7 +30,7 @@ pub use self::dwarf::SourceLine;
 pub use self::elf::stack_maps::{LiveValue, StackMapRecord};
 pub use self::elf::xray::{Sled, SledKind};
 use self::image::{Image, Owner};
-pub use self::names::{Name, is_named, shorten};
+pub use self::names::{Name, demangle, is_named, shorten};
 pub use self::roles::Role;
 
 /// Where to look for debug files.

@@ -40,7 +40,8 @@ pub(super) fn printable(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).replace(char::is_control, "\u{fffd}")
 }
 
-pub(super) fn demangle(symbol: &str) -> String {
+/// The name that a C++ or Rust symbol stands for; any other symbol as it is.
+pub fn demangle(symbol: &str) -> String {
     let (mangled, suffix) = symbol.split_at(symbol.find('@').unwrap_or(symbol.len()));
     let mut name = Bounded(String::new());
     let written = if !mangled.starts_with("_Z") && !mangled.starts_with("_R") {

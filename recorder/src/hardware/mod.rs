@@ -120,11 +120,11 @@ pub(crate) fn record(
             program.launch.release();
             program.launch.exec_result()?;
         }
-        backlog.push(0, Writer::install);
+
         let session = Session::new(&mut subject, &options.hardware, &writer, tracer, backlog);
         session.run(progress).during("trace the program")
     });
-    let status = match subject {
+    let status = match &mut subject {
         Subject::Launched(program) => program.wait(),
         Subject::Attached { .. } => 0,
     };

@@ -57,7 +57,7 @@ impl Program {
     }
 
     /// Lets the program run to its end.
-    pub fn wait(mut self) -> i32 {
+    pub fn wait(&mut self) -> i32 {
         while self.is_paused() && self.status.is_none() {
             self.resume();
             std::thread::sleep(std::time::Duration::from_millis(1));

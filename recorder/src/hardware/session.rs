@@ -88,6 +88,7 @@ impl<'a> Session<'a> {
             self.changes.describe(pid, &self.backlog)?;
             self.tracer.set_enabled(true)?;
         }
+        self.backlog.push(0, Writer::install);
         let started = Instant::now();
         let mut next_slow_round = started + SLOW_INTERVAL;
         let mut lingering_rounds = 0;
