@@ -7,3 +7,4 @@ mod manual;
 mod record;
 mod support;
 mod tables;
+mod views;

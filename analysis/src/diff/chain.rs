@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::sync::Arc;
 
 use crate::Profile;
 use crate::profile::{ControlFlow, FunctionGraph};
@@ -14,6 +15,17 @@ pub(super) struct Chain {
     successors: Vec<Vec<(usize, u64)>>,
     /// For each node, its executions and what they cost, with their callees.
     totals: Vec<(u64, u64)>,
+    /// By rising node.
+    calls: Vec<Call>,
+}
+
+/// The calls of one function from one node.
+pub(super) struct Call {
+    node: usize,
+    /// The callee's key.
+    pub callee: Arc<str>,
+    pub count: u64,
+    inclusive: u64,
 }
 
 /// `value × (leaving + Σ weights) = cost + Σ weight × the successor's value`
@@ -31,20 +43,56 @@ impl Equation {
 }
 
 impl Chain {
-    pub fn new(graph: FunctionGraph, profile: &Profile, flow: &ControlFlow) -> Self {
-        let total = |&id: &u32| {
+    /// `keys` are those of the functions, by id.
+    pub fn new(
+        graph: FunctionGraph,
+        profile: &Profile,
+        flow: &ControlFlow,
+        keys: &[Arc<str>],
+    ) -> Self {
+        let (mut totals, mut calls) = (Vec::new(), Vec::new());
+        for (node, &id) in graph.basic_blocks.iter().enumerate() {
             let basic = &flow.basic_blocks[id as usize];
+            let mut cost = basic.executions * basic.instructions.len() as u64;
             let (last, edges) =
                 (profile.instructions[basic.instructions.end - 1].at, &profile.call_edges);
             let edges = edges[edges.partition_point(|edge| edge.site < last)..].iter();
-            let calls = edges.take_while(|edge| edge.site == last);
-            let callees: u64 = calls.map(|edge| edge.total().inclusive.instructions).sum();
-            (basic.executions, basic.executions * basic.instructions.len() as u64 + callees)
-        };
-        Self {
-            totals: graph.basic_blocks.iter().map(total).collect(),
-            successors: graph.successors,
+            for edge in edges.take_while(|edge| edge.site == last) {
+                let (count, inclusive) = (edge.total().count, edge.total().inclusive.instructions);
+                calls.push(Call {
+                    node,
+                    callee: keys[edge.callee as usize].clone(),
+                    count,
+                    inclusive,
+                });
+                cost += inclusive;
+            }
+            totals.push((basic.executions, cost));
         }
+        Self { successors: graph.successors, totals, calls }
+    }
+
+    /// The mean cost from a node's start up to the next choice of ways, or the end of a node that
+    /// `is_end` picks. `share` says how much of a call counts.
+    pub fn straight_cost(
+        &self,
+        start: usize,
+        is_end: impl Fn(usize) -> bool,
+        share: impl Fn(&Call) -> f64,
+    ) -> f64 {
+        const LONGEST: usize = 64;
+        let next = |&node: &usize| match self.successors[node][..] {
+            [(next, _)] if !is_end(node) && next != start => Some(next),
+            _ => None,
+        };
+        let cost = |node: usize| {
+            let calls = self.calls[self.calls.partition_point(|call| call.node < node)..].iter();
+            let calls = calls.take_while(|call| call.node == node);
+            let left_out: f64 = calls.map(|call| call.inclusive as f64 * (1.0 - share(call))).sum();
+            let (executions, cost) = self.totals[node];
+            (cost as f64 - left_out) / executions.max(1) as f64
+        };
+        std::iter::successors(Some(start), next).take(LONGEST).map(cost).sum()
     }
 
     /// For each node, the mean cost from its start until the function returns or a node has run
@@ -121,6 +169,7 @@ mod tests {
                 vec![],
             ],
             totals: vec![(1, 5), (N, 2 * N), (N / 4, 10 * N), (N, 3 * N), (1, 7)],
+            calls: Vec::new(),
         }
     }
 

@@ -8,6 +8,7 @@ use ptprof_decoder::{CodeAddress, ExitKind};
 
 use super::chain::Chain;
 use crate::disassembly::{Disassembler, direct_target};
+use crate::listing::Lister;
 use crate::output::{Overview, Place};
 use crate::profile::{ControlFlow, FunctionGraph, Instruction};
 use crate::source::{frames_at, short_line};
@@ -33,6 +34,8 @@ pub(super) struct Function {
     pub calls: u64,
     pub own: u64,
     pub inclusive: u64,
+    /// How many instructions and conditional branches its code has, whether they ran or not.
+    pub shape: (usize, usize),
 }
 
 /// A conditional branch that ran.
@@ -73,7 +76,7 @@ impl Snapshot {
     /// Takes what it needs from a profile with frames.
     pub fn new(analysis: &Analysis<'_>, profile: &Profile) -> Self {
         let mut functions: BTreeMap<Arc<str>, Function> = BTreeMap::new();
-        let mut keys = Vec::new();
+        let (lister, mut keys) = (Lister::new(analysis, profile), Vec::new());
         for function in &profile.functions {
             let name = analysis.symbols.name(function.symbol);
             let key: Arc<str> = name.key.into();
@@ -82,12 +85,16 @@ impl Snapshot {
             sum.calls += function.calls;
             sum.own += function.own.instructions;
             sum.inclusive += function.inclusive.instructions;
+            for listed in lister.list(function.symbol).iter().filter(|it| !it.is_padding) {
+                sum.shape = (sum.shape.0 + 1, sum.shape.1 + usize::from(listed.taken.is_some()));
+            }
             keys.push(key);
         }
         let flow = ControlFlow::new(profile);
         let graphs = FunctionGraph::of_all(profile, &flow);
         let branches = branches(analysis, profile, &flow, &graphs, &keys);
-        let chains = graphs.into_iter().map(|graph| Chain::new(graph, profile, &flow)).collect();
+        let chains =
+            graphs.into_iter().map(|graph| Chain::new(graph, profile, &flow, &keys)).collect();
         Self { overview: Overview::new(analysis, profile), functions, branches, chains }
     }
 }

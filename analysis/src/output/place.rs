@@ -18,6 +18,8 @@ pub struct Overview {
     pub command: String,
     /// `hardware`, `software`, `perf` or `imported`.
     pub backend: String,
+    /// As a shell reports it, if the recorder saw the program end.
+    pub exit_status: Option<i32>,
     /// All instructions in scope.
     pub instructions: u64,
     /// Whether the trace is whole.
@@ -41,6 +43,7 @@ impl Overview {
         Self {
             command: command_line(analysis.recording),
             backend: info.backend.to_string(),
+            exit_status: info.exit_status,
             instructions: profile.total.instructions,
             is_complete: incomplete.is_none(),
             incomplete,
@@ -54,6 +57,21 @@ impl Overview {
                 Backend::Perf => "Intel PT, by perf",
             },
         }
+    }
+
+    /// Says how the program ended, unless that was well.
+    pub(crate) fn failure(&self) -> Option<String> {
+        const CRASHES: [(i32, &str); 6] =
+            [(4, "ILL"), (5, "TRAP"), (6, "ABRT"), (7, "BUS"), (8, "FPE"), (11, "SEGV")];
+        let status = self.exit_status.filter(|&status| status != 0)?;
+        Some(match CRASHES.iter().find(|(signal, _)| status == 128 + signal) {
+            Some((_, name)) => {
+                format!(
+                    "Exit status {status} (SIG{name}): `ptprof trace --last 20` shows the way there"
+                )
+            }
+            None => format!("Exit status {status}"),
+        })
     }
 
     /// A line that says what the figures leave out on purpose.

@@ -107,12 +107,12 @@ impl Writer<'_, '_> {
         self.count_width = grouped(most.unwrap_or(0)).len();
 
         let (mut shown, mut has_run): (&[InlineFrame], _) = (&[], false);
-        for (listed, frames) in &section.code {
+        for (index, (listed, frames)) in section.code.iter().enumerate() {
             let ends_what_ran = has_run && listed.executions == 0;
             let starts_block = ends_what_ran || self.flow.starting_at(listed.at).is_some();
             has_run = listed.executions > 0;
             let mut same = shown.iter().zip(frames).take_while(|(a, b)| a == b).count();
-            if starts_block {
+            if starts_block || index == 0 {
                 writeln!(self.out)?;
             }
             if starts_block || shown.len() != frames.len() {

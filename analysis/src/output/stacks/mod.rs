@@ -7,10 +7,12 @@
 mod grow;
 mod tree;
 
+use std::hash::BuildHasher;
 use std::io::{self, Write};
 
-use inferno::flamegraph::color::MultiPalette;
-use inferno::flamegraph::{self, Options, Palette, TextTruncateDirection};
+use inferno::flamegraph::color::{Color, PaletteMap};
+use inferno::flamegraph::{self, Options, TextTruncateDirection};
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use self::grow::{Grower, Inlining};
 use self::tree::Tree;
@@ -21,6 +23,9 @@ use crate::{Analysis, Profile};
 
 /// The format has no comments, so this frame lies below all others.
 const INCOMPLETE: &str = "[incomplete trace]";
+
+/// How flame graph tools know an inlined frame.
+const INLINED: &str = "_[i]";
 
 /// The cost of every call stack.
 pub struct Stacks {
@@ -61,15 +66,17 @@ impl Stacks {
             .chain(["Width is instructions; inlined functions are blue".into()])
             .collect();
 
+        let folded = text(&String::from_utf8_lossy(&folded));
+        let mut palette = palette(&folded);
         let mut options = Options::default();
         options.title = text(&shorten(&overview.command, 100));
         options.subtitle = Some(text(&super::one_line(&notes.join(". "))));
         options.count_name = "instructions".into();
-        options.colors = Palette::Multi(MultiPalette::Java);
+        options.palette_map = Some(&mut palette);
         options.deterministic = true;
         options.min_width = 0.0;
         options.text_truncate_direction = TextTruncateDirection::Right;
-        flamegraph::from_lines(&mut options, text(&String::from_utf8_lossy(&folded)).lines(), out)
+        flamegraph::from_lines(&mut options, folded.lines(), out)
     }
 
     fn fold(&self, name_width: usize, least_cost: u64, out: &mut dyn Write) -> io::Result<()> {
@@ -81,9 +88,25 @@ impl Stacks {
             if is_number || name.starts_with(['#', ' ']) {
                 name = name.replace(' ', "_");
             }
-            if is_inlined { name + "_[i]" } else { name }
+            if is_inlined { name + INLINED } else { name }
         };
         let root = self.overview.incomplete.as_ref().map(|_| INCOMPLETE);
         self.tree.fold(root, spell, least_cost, out)
     }
+}
+
+/// Shades of orange for functions and of blue for inlined ones, all light enough for black text.
+fn palette(folded: &str) -> PaletteMap {
+    let stacks = folded.lines().filter_map(|line| line.rsplit_once(' '));
+    let names: FxHashSet<_> = stacks.flat_map(|(stack, _)| stack.split(';')).collect();
+    let mut palette = PaletteMap::default();
+    for name in names.into_iter().chain([""]) {
+        let shade = (FxBuildHasher.hash_one(name) % 64) as u8;
+        let colour = match name.ends_with(INLINED) {
+            true => Color::new(120 + shade, 180 + shade / 2, 240),
+            false => Color::new(250, 150 + shade, 80 + shade / 2),
+        };
+        palette.insert(name, colour);
+    }
+    palette
 }

@@ -87,6 +87,7 @@ impl Summary {
         };
         let command = screen.paint(BOLD, &screen.clip(&overview.command));
         let lines = [command, screen.clip(&totals), wholeness].into_iter();
-        lines.chain(overview.narrowing().map(|line| screen.clip(&line))).collect()
+        let remarks = overview.failure().into_iter().chain(overview.narrowing());
+        lines.chain(remarks.map(|line| screen.clip(&line))).collect()
     }
 }

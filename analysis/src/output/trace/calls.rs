@@ -2,6 +2,7 @@
 
 use super::{Context, push_number, short};
 use crate::frames::{CallKind, EdgeKey, Frame};
+use crate::output::page::counted;
 use crate::source::{lines_at, short_line};
 
 /// Deeper calls give their depth as a number.
@@ -104,7 +105,9 @@ impl CallTexts {
         let cost = call.end - call.start;
         if call.shape == Shape::Unfinished {
             let words = String::from_utf8_lossy(&edge.words);
-            return out.extend(format!("# unfinished: {words}, {cost} instructions\n").bytes());
+            return out.extend(
+                format!("# unfinished: {words}, {}\n", counted(cost, "instruction")).bytes(),
+            );
         }
         if !edge.ids.is_empty() {
             out.extend_from_slice(&edge.ids);

@@ -24,13 +24,18 @@ pub(super) enum Item {
         clock: u64,
     },
     Call(Call),
+    /// The flow ends or breaks off after this step.
+    Stop(StepId),
     /// A whole line that begins with `#`.
     Note(Box<str>),
 }
 
 impl Item {
     fn is_comment(&self) -> bool {
-        matches!(self, Item::Note(_) | Item::Call(Call { shape: Shape::Unfinished, .. }))
+        matches!(
+            self,
+            Item::Stop(_) | Item::Note(_) | Item::Call(Call { shape: Shape::Unfinished, .. })
+        )
     }
 }
 
@@ -65,6 +70,8 @@ pub(super) struct Collector<'a, 'r, 'o> {
     items: Vec<Item>,
     gaps: Vec<ThreadGap>,
     unfinished: u32,
+    /// The thread's latest step in this batch.
+    latest: StepId,
     stretches: Vec<Stretch>,
     text: Vec<u8>,
 }
@@ -87,6 +94,7 @@ impl<'a, 'r, 'o> Collector<'a, 'r, 'o> {
             items: Vec::new(),
             gaps: Vec::new(),
             unfinished: 0,
+            latest: StepId::EMPTY,
             stretches: Vec::new(),
             text: Vec::new(),
         }
@@ -101,6 +109,9 @@ impl<'a, 'r, 'o> Collector<'a, 'r, 'o> {
     #[cold]
     fn leave_unfinished(&mut self, call: Call) {
         self.unfinished += 1;
+        if self.unfinished == 1 && self.context.options.last.is_some() {
+            self.items.push(Item::Stop(self.latest));
+        }
         if self.context.options.last.is_none() || self.unfinished <= MAX_BACKTRACE {
             self.items.push(Item::Call(call));
         } else if self.unfinished == MAX_BACKTRACE + 1 {
@@ -146,7 +157,7 @@ impl<'a, 'r, 'o> Collector<'a, 'r, 'o> {
 
 impl FrameObserver for Collector<'_, '_, '_> {
     fn switch(&mut self, thread: ThreadId, _: &[Frame], _: &Cost) {
-        (self.thread, self.unfinished) = (thread, 0);
+        (self.thread, self.unfinished, self.latest) = (thread, 0, StepId::EMPTY);
     }
 
     #[inline(always)]
@@ -184,6 +195,9 @@ impl Observer for Collector<'_, '_, '_> {
     fn step(&mut self, &mut (id, instructions): &mut Self::Memo, _: &Frame, clock: &Cost) {
         let clock = clock.instructions;
         let end = clock + u64::from(instructions);
+        if id != StepId::EMPTY {
+            self.latest = id;
+        }
         if instructions != 0 && end > self.clocks.start && clock < self.clocks.end {
             self.items.push(Item::Step { id, clock });
         }

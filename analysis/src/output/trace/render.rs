@@ -1,11 +1,13 @@
 //! Turns items into text.
 
-use ptprof_decoder::Steps;
+use ptprof_decoder::{CodeAddress, ExitKind, StepId, Steps, Target};
 
-use super::Context;
 use super::calls::CallTexts;
 use super::collect::Item;
 use super::runs::RunTexts;
+use super::{Context, short};
+use crate::disassembly::Disassembler;
+use crate::source::{lines_at, short_line};
 
 pub(super) struct Renderer<'a, 'r> {
     context: &'a Context<'a, 'r>,
@@ -25,7 +27,7 @@ impl<'a, 'r> Renderer<'a, 'r> {
             match item {
                 Item::Step { id, .. } => self.runs.request(*id, steps),
                 Item::Call(call) => self.calls.request(call),
-                Item::Note(_) => {}
+                Item::Stop(_) | Item::Note(_) => {}
             }
         }
         self.runs.make_requested(steps, self.context);
@@ -39,8 +41,36 @@ impl<'a, 'r> Renderer<'a, 'r> {
                 self.runs.render(steps.step(*id).runs, *clock, &self.context.options.clocks, text);
             }
             Item::Call(call) => self.calls.render(call, text),
+            Item::Stop(id) => text.extend(self.stop(*id, steps).unwrap_or_default().bytes()),
             Item::Note(line) => text.extend_from_slice(line.as_bytes()),
         }
+    }
+
+    /// An instruction that faults does not count as executed, but it is the one to look at.
+    #[cold]
+    fn stop(&self, id: StepId, steps: &Steps) -> Option<String> {
+        let (step, analysis) = (steps.step(id), self.context.analysis);
+        let last = step.runs.last().map(|&run| steps.run(run));
+        let next = match last {
+            Some(run) if run.kind == ExitKind::Interrupted => {
+                let last = run.last();
+                let address = last.at.address.wrapping_add(last.length.into());
+                Target { address: run.end(), code: Some(CodeAddress { address, ..last.at }) }
+            }
+            Some(run) => run.target?,
+            None => step.arrival?.to,
+        };
+        let Some(at) = next.code else {
+            return Some(format!(
+                "# stopped before: {:#x}, where no code is known\n",
+                next.address
+            ));
+        };
+        let text = Disassembler::new(analysis).text(at, last.map_or(64, |run| run.block.bitness()));
+        let source = lines_at(analysis.symbols, [at]).remove(0);
+        let source = source.map_or(String::new(), |line| format!("  {}", short_line(&line)));
+        let location = short(&analysis.symbols.location(at));
+        Some(format!("# stopped before: {location}  {}{source}\n", short(&text)))
     }
 
     pub fn forget_steps(&mut self) {
