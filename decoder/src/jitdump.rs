@@ -52,11 +52,11 @@ pub fn has_tsc_times(file: &[u8]) -> bool {
 pub fn loads(file: &[u8]) -> impl Iterator<Item = Load<'_>> {
     let mut rest = Fields(records(file).unwrap_or_default());
     let mut by_index = FxHashMap::default();
-    let mut next_record = move || {
+    let next_record = move || {
         let (kind, size, time) = (rest.u32()?, rest.u32()? as usize, rest.u64()?);
         Some((kind, time, Fields(rest.bytes(size.checked_sub(RECORD_HEADER_SIZE)?)?)))
     };
-    std::iter::from_fn(move || next_record()).fuse().filter_map(move |(kind, time, mut body)| {
+    std::iter::from_fn(next_record).fuse().filter_map(move |(kind, time, mut body)| {
         let (pid, _tid, _vma, address) = (body.u32()?, body.u32()?, body.u64()?, body.u64()?);
         match kind {
             CODE_LOAD => {

@@ -31,7 +31,7 @@ pub use flow::{
 };
 pub use packet::{Ip, ItemBlock, Packet, PacketError, Packets, find_psb};
 pub use perf::{Backend, Extension, FORMAT_VERSION, FileIdentity, NamesKind};
-pub use recording::{Info, OpenOptions, Recording, Thread, ThreadId};
+pub use recording::{Decoder, Info, OpenOptions, Recording, Thread, ThreadId};
 pub use schedule::Slice;
 pub use stream::{Buffer, Loss, Stream, Turn};
 pub use time::Timer;

@@ -21,11 +21,24 @@ use crate::schedule::{self, Scheduler, Slice};
 use crate::stream::{self, Buffer, Stream};
 use crate::tasks::Tasks;
 
-/// Where to look for files that a recording names and does not hold.
+/// Which implementation of the flow rules [`crate::decode`] uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Decoder {
+    /// This crate's.
+    #[default]
+    Own,
+    /// Intel's reference decoder, which is far slower.
+    #[cfg(feature = "libipt")]
+    Libipt,
+}
+
+/// How to read a recording.
 #[derive(Clone, Debug, Default)]
 pub struct OpenOptions {
     /// A folder that stands for the root of the machine that recorded.
     pub symfs: Option<PathBuf>,
+    /// What decodes the flow.
+    pub decoder: Decoder,
 }
 
 /// What was recorded, and how.
@@ -75,6 +88,7 @@ pub struct Recording {
     mappings: OnceLock<Vec<Mapping>>,
     jit_names: FxHashMap<u32, Vec<u8>>,
     streams: Vec<Stream>,
+    decoder: Decoder,
 }
 
 /// What is known about where a recording came from.
@@ -139,6 +153,7 @@ impl Recording {
             mappings: OnceLock::new(),
             jit_names,
             streams,
+            decoder: options.decoder,
         })
     }
 
@@ -150,6 +165,11 @@ impl Recording {
     /// The settings of the trace.
     pub fn config(&self) -> &TraceConfig {
         &self.config
+    }
+
+    /// What decodes the flow.
+    pub fn decoder(&self) -> Decoder {
+        self.decoder
     }
 
     /// The threads, by [`ThreadId`].

@@ -73,10 +73,13 @@ impl Scheduler<'_> {
     /// Without MTC packets the time may stand still across an exec. The first instruction of the
     /// new program shows it all the same.
     fn starts_program(&self, switch: &Switch, entry: &Entry) -> bool {
-        let image = &self.tasks.images[switch.image];
-        let is_exec = image.parent.is_none() && image.start_ns == switch.time_ns;
         let space = self.code.space(self.code.image_spaces[switch.image].1);
-        is_exec && entry.after_system_call.is_some_and(|address| space.is_entry_point(address))
+        entry.after_system_call.is_some_and(|address| space.is_entry_point(address))
+    }
+
+    fn is_exec(&self, switch: &Switch) -> bool {
+        let image = &self.tasks.images[switch.image];
+        image.parent.is_none() && image.start_ns == switch.time_ns
     }
 
     fn lose_blackouts(&self, stream: &mut Stream, blackouts: &[Range<u64>]) {
@@ -90,7 +93,7 @@ impl Scheduler<'_> {
         };
         let ranges = blackouts.iter().map(|span| position_at(span.start)..position_at(span.end));
         let ranges: Vec<_> = ranges.filter(|range| !range.is_empty()).collect();
-        drop(scanner);
+
         stream.lose(ranges.into_iter().map(|range| (range, Loss::SideBand)));
     }
 
@@ -99,23 +102,30 @@ impl Scheduler<'_> {
     fn turns_by_time(&self, stream: &Stream, mut switches: &[Switch]) -> Vec<Turn> {
         let is_due = |switch: &Switch, entry: &Entry| {
             entry.time_ns >= if entry.is_in_kernel { switch.time_ns } else { switch.earliest_ns }
-                || self.starts_program(switch, entry)
         };
         let mut scanner = Scanner::new(self.file, self.config, stream);
         let mut turns: Vec<Turn> = Vec::new();
         while let Some(next) = switches.first() {
             let entry = match turns.is_empty() {
                 true => scanner.seek(0, |_| true),
-                false => scanner.seek(next.earliest_ns, |entry| is_due(next, entry)),
+                false => scanner.seek(next.earliest_ns, |entry| {
+                    is_due(next, entry) || self.is_exec(next) && self.starts_program(next, entry)
+                }),
             };
             let (position, sync, loss) = match entry {
                 Some(entry) => (entry.position, entry.sync, entry.loss),
                 None => (stream.length(), stream.length(), scanner.loss),
             };
-            let has_passed = |switch: &&Switch| entry.is_none_or(|entry| is_due(switch, &entry));
+            let has_passed = |pair: &&[Switch]| {
+                entry.is_none_or(|entry| {
+                    let starts = |switch| self.starts_program(switch, &entry);
+                    is_due(&pair[1], &entry)
+                        || self.is_exec(&pair[1]) && starts(&pair[1]) && !starts(&pair[0])
+                })
+            };
             let passed;
             (passed, switches) =
-                switches.split_at(1 + switches[1..].iter().take_while(has_passed).count());
+                switches.split_at(1 + switches.windows(2).take_while(has_passed).count());
             for (number, switch) in passed.iter().enumerate() {
                 let resumed = entry.filter(|_| number + 1 == passed.len());
                 if resumed.is_some() || loss.is_some() && self.is_followed(switch) {
@@ -152,28 +162,32 @@ impl Scheduler<'_> {
                 .is_none_or(|next| next.earliest_ns > start_ns && !next.follows_exit);
             let first = seen.saturating_sub(usize::from(runs_on));
             seen += switches[seen..].iter().take_while(|switch| switch.time_ns <= end_ns).count();
-            let mut candidates =
-                switches[first..seen].iter().filter(|switch| self.is_followed(switch));
-            let owner = candidates.next().or(switches[..seen].last());
+            let candidates = switches[first..seen].iter().filter(|switch| self.is_followed(switch));
+            let owner = candidates.clone().next().or(switches[..seen].last());
             let range = stream.position_of(start)..stream.position_of(end);
-            match owner.filter(|owner| candidates.all(|other| other.task == owner.task)) {
+            match owner.filter(|owner| candidates.clone().all(|other| other.task == owner.task)) {
                 _ if range.is_empty() => {}
-                Some(owner) => owned.push((start, owner)),
-                None => unknown.push((range, Loss::UnknownThread)),
+                Some(owner) => owned.push((start, owner, None)),
+                None => {
+                    unknown.push((range, Loss::UnknownThread));
+                    owned.extend(
+                        candidates.map(|switch| (start, switch, Some(Loss::UnknownThread))),
+                    );
+                }
             }
             (start, start_ns) = (end, end_ns);
         }
         stream.lose(unknown);
 
-        owned.dedup_by_key(|(_, switch)| switch.time_ns);
+        owned.dedup_by_key(|(_, switch, loss)| (switch.time_ns, switch.task, *loss));
         let next_sync = |from| first_sync_point(self.file, self.config, stream, from..u64::MAX);
         let (mut sync, mut ahead) = (0, next_sync(0));
-        let turn = |(start, switch)| {
+        let turn = |(start, switch, loss_before)| {
             let position = stream.position_of(start);
             while let Some(point) = ahead.filter(|point| point.position <= position) {
                 (sync, ahead) = (point.position, next_sync(point.position + 1));
             }
-            self.turn(switch, position, sync)
+            Turn { loss_before, ..self.turn(switch, position, sync) }
         };
         owned.into_iter().map(turn).collect()
     }

@@ -9,7 +9,7 @@ use anyhow::{bail, ensure};
 use ptprof_analysis::output::incompleteness;
 use ptprof_analysis::symbols::{SymbolOptions, Symbols};
 use ptprof_analysis::{Analysis, Profile, ProfileOptions, Scope, SourceFinder, ThreadGap};
-use ptprof_decoder::{OpenOptions, Recording, ThreadId};
+use ptprof_decoder::{Decoder, OpenOptions, Recording, ThreadId};
 
 use super::DEFAULT_RECORDING;
 use crate::terminal::{self, Meter};
@@ -81,16 +81,28 @@ pub struct ReadOptions {
     /// Fail if the trace has a gap or is incomplete
     #[arg(long)]
     strict: bool,
+
+    /// What decodes the trace; Intel's libipt is far slower, and serves as a check
+    #[cfg(feature = "libipt")]
+    #[arg(long, value_name = "NAME", value_parser = ["ptprof", "libipt"], default_value = "ptprof")]
+    decoder: String,
 }
 
 impl ReadOptions {
+    fn open_options(&self) -> OpenOptions {
+        let decoder = Decoder::Own;
+        #[cfg(feature = "libipt")]
+        let decoder = if self.decoder == "libipt" { Decoder::Libipt } else { decoder };
+        OpenOptions { symfs: self.symfs.clone(), decoder }
+    }
+
     /// Opens a recording and hands it to `work`, with the scope set and progress shown.
     pub fn analyse<T>(
         &self,
         path: &Path,
         work: impl FnOnce(&mut Analysis<'_>) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let recording = Recording::open(path, &OpenOptions { symfs: self.symfs.clone() })?;
+        let recording = Recording::open(path, &self.open_options())?;
         let symbols = Symbols::new(
             &recording,
             &SymbolOptions { symfs: self.symfs.clone(), ..SymbolOptions::default() },

@@ -20,6 +20,12 @@ pub(super) fn decode_slices(
     drafts: &mut Drafts,
 ) {
     let mut stretches = stretches(slices).into_iter();
+    #[cfg(feature = "libipt")]
+    if shared.engine.graph.recording.decoder() == crate::Decoder::Libipt {
+        for stretch in stretches.by_ref() {
+            super::libipt::decode_stretch(shared, &stretch, needs, drafts);
+        }
+    }
     let mut lanes: Vec<Lane<'_>> = Vec::with_capacity(LANES);
     loop {
         lanes.retain_mut(|lane| {

@@ -110,6 +110,11 @@ impl Follower {
         self.rest.is_none()
     }
 
+    /// Whether it is being followed, and has used all the packets so far.
+    pub fn is_between_packets(&self) -> bool {
+        self.is_following() && !self.is_stalled
+    }
+
     pub fn is_lost(&self) -> bool {
         self.rest == Some(Rest::Lost)
     }

@@ -23,6 +23,8 @@ mod graph;
 mod hot;
 mod lane;
 mod leg;
+#[cfg(feature = "libipt")]
+mod libipt;
 mod phrases;
 mod piece;
 mod reader;

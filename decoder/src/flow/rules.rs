@@ -181,6 +181,9 @@ impl Rules {
                 follower.ptwrite(shared, value);
                 self.next_fup = if has_fup { Fup::Repeats } else { Fup::Interrupts };
             }
+            Packet::Pip { .. } if !self.is_interrupted && follower.is_between_packets() => {
+                follower.feed(shared, Input::Paging)
+            }
             _ if packet.binds_fup() => self.next_fup = Fup::Locates,
             _ => {}
         }

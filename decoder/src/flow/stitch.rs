@@ -158,7 +158,7 @@ fn join(graph: &mut Graph<'_>, open: StateId, draft: &mut Draft) {
     draft.steps[closing] = graph.interrupt(open);
     let cause = graph.diversion(open);
     let is_unplaced = |cause| matches!(cause, Cause::Resume { from: None, .. });
-    match draft.steps.get_mut(closing + 1) {
+    match draft.steps[closing + 1..].iter_mut().find(|step| **step != StepId::EMPTY) {
         Some(next) => {
             if let Some(arrival) = graph.steps.step(*next).arrival.filter(|a| is_unplaced(a.cause))
             {

@@ -36,6 +36,8 @@ pub(super) enum Input {
     Reach(u64),
     /// The thread ran the next PTWRITE.
     PtWrite,
+    /// The page tables changed: by a write to CR3, if one is next.
+    Paging,
     /// A branch turned tracing off, by going to this address if it is known.
     Disable(Option<u64>),
     /// The time changed.
@@ -164,7 +166,7 @@ impl Walker<'_, '_> {
                 .filter(|&index| index < end)
                 .map(|at| at + 1),
             // A write to CR3 can turn tracing off, and so can running off the end of a filter.
-            (Input::Disable(None), Some(block)) => block
+            (Input::Disable(None) | Input::Paging, Some(block)) => block
                 .next_landmark(Landmark::Cr3Write, state.position)
                 .filter(|&index| index < end)
                 .map(|at| at + 1),
@@ -185,6 +187,10 @@ impl Walker<'_, '_> {
             let reason = self.graph.why_unreadable(self.cursor.state, self.time_ns);
             return Some(Outcome::Failed(reason));
         };
+
+        if self.input == Input::Paging {
+            return Some(Outcome::Done);
+        }
 
         let after = entry.address.wrapping_add(branch.end_offset.into());
         let direct = match entry.bitness {
@@ -241,7 +247,8 @@ impl Walker<'_, '_> {
                 }
                 (false, _) => Some(self.mismatch(branch.index)),
             },
-            (Conditional, _) | (_, Input::Reach(_) | Input::PtWrite | Input::Tick) => {
+            (Conditional, _)
+            | (_, Input::Reach(_) | Input::PtWrite | Input::Paging | Input::Tick) => {
                 Some(self.mismatch(branch.index))
             }
             (_, Input::Tnt(_)) => Some(Outcome::NeedsTip),
