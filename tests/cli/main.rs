@@ -4,6 +4,7 @@
 mod frames;
 mod import;
 mod manual;
+mod phrases;
 mod record;
 mod support;
 mod tables;

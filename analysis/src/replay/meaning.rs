@@ -1,6 +1,6 @@
 //! What a step means to the clock and the stack, worked out once.
 
-use ptprof_decoder::{StepId, Steps};
+use ptprof_decoder::{Run, StepId, Steps};
 
 use crate::Cost;
 use crate::frames::{After, Before, Effect, FrameObserver, Machine};
@@ -13,17 +13,28 @@ pub(super) struct Meaning {
 }
 
 impl Meaning {
+    pub fn counts_of(run: &Run) -> [u32; 4] {
+        let cost = Cost::of(run);
+        [cost.instructions, cost.conditionals, cost.taken, cost.indirect].map(|count| count as u32)
+    }
+
     /// The meaning of a step that is no phrase. Without frames there are no `run_effects`.
-    pub fn of(id: StepId, steps: &Steps, run_effects: Option<&[Effect]>) -> Self {
+    pub fn of(
+        id: StepId,
+        steps: &Steps,
+        run_counts: &[[u32; 4]],
+        run_effects: Option<&[Effect]>,
+    ) -> Self {
         let step = steps.step(id);
-        let cost: Cost = step.runs.iter().map(|&run| Cost::of(steps.run(run))).sum();
-        let counts = [cost.instructions, cost.conditionals, cost.taken, cost.indirect];
+        let counts = step.runs.iter().fold([0; 4], |sum, run| {
+            std::array::from_fn(|index| sum[index] + run_counts[run.0 as usize][index])
+        });
         let mut effect =
             run_effects.map_or(Effect::NONE, |of_runs| Effect::of_step(&step, of_runs));
         if step.tick.is_some() {
             effect.after = After::Tick;
         }
-        Self { counts: counts.map(|count| count as u32), effect }
+        Self { counts, effect }
     }
 
     #[inline(always)]
@@ -40,6 +51,20 @@ impl Meaning {
 pub(super) struct Known<M> {
     pub meaning: Meaning,
     pub memo: M,
+}
+
+/// Starts to load what one of the `coming` steps will need. The processor would not get that far
+/// by itself, as it mispredicts what the steps before do.
+#[inline(always)]
+pub(super) fn prefetch_ahead<M>(known: &[Known<M>], coming: &[StepId]) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(id) = coming.get(16) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch does not fault, whatever its address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(known.as_ptr().wrapping_add(id.0 as usize).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (known, coming);
 }
 
 /// Applies a step's arrival.

@@ -188,7 +188,8 @@ impl Analysis<'_> {
 
         let shared = Shared {
             order: InOrder::new((vec![Stack::default(); thread_count], Vec::new())),
-            is_alone: self.jobs.get() == 1,
+            // Adding up takes less than decoding, so one core can do either while the other decodes.
+            plays_in_order: self.jobs.get() <= if O::ADDS_UP { 2 } else { 1 },
             has_frames: needs.frames || scope.within.is_some(),
             progress: self.progress,
         };

@@ -2,7 +2,7 @@
 
 use ptprof_decoder::{Batch, Event, StepId, Steps};
 
-use super::meaning::{Known, after, before};
+use super::meaning::{Known, after, before, prefetch_ahead};
 use crate::Cost;
 use crate::frames::{After, Before, Machine, Stack};
 
@@ -64,7 +64,8 @@ impl Skeleton {
         let mut clock = *total;
         // Only the first timestamp of an epoch does more than move the clock.
         let mut may_start_epoch = true;
-        for &id in ids {
+        for (index, &id) in ids.iter().enumerate() {
+            prefetch_ahead(known, &ids[index..]);
             let meaning = &known[id.0 as usize].meaning;
             let effect = &meaning.effect;
             match (effect.before, self.calls.last()) {

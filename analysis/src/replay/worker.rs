@@ -7,7 +7,7 @@ use ptprof_decoder::{Batch, Consumer, Event, InOrder, Piece, Run, StepId, Steps,
 use rustc_hash::FxHashMap;
 
 use super::Observer;
-use super::meaning::{Known, Meaning, after, before};
+use super::meaning::{Known, Meaning, after, before, prefetch_ahead};
 use super::phrases::Phrases;
 use super::survey::Skeleton;
 use crate::analysis::Progress;
@@ -16,8 +16,8 @@ use crate::frames::{After, Before, Effect, Machine, Note, Stack};
 pub(super) struct Shared<'a> {
     /// Each thread's stack after the batches so far, and their notes on stretches.
     pub order: InOrder<(Vec<Stack>, Vec<Note>)>,
-    /// A worker that gets every batch needs no survey.
-    pub is_alone: bool,
+    /// Batches are replayed one after the other, which needs no survey.
+    pub plays_in_order: bool,
     pub has_frames: bool,
     pub progress: Option<Progress<'a>>,
 }
@@ -27,6 +27,7 @@ pub(super) struct Worker<'a, 'r, O: Observer> {
     shared: &'a Shared<'a>,
     machine: Machine<'a, 'r>,
     run_effects: Vec<Effect>,
+    run_counts: Vec<[u32; 4]>,
     /// By step id.
     known: Vec<Known<O::Memo>>,
     phrases: Phrases,
@@ -41,6 +42,7 @@ impl<'a, 'r, O: Observer> Worker<'a, 'r, O> {
             shared,
             machine,
             run_effects,
+            run_counts: Vec::new(),
             known,
             phrases: Phrases::default(),
             skeleton: Skeleton::default(),
@@ -51,10 +53,12 @@ impl<'a, 'r, O: Observer> Worker<'a, 'r, O> {
         if self.shared.has_frames {
             Effect::learn_runs(&mut self.run_effects, steps, &mut self.machine.lookup);
         }
+        self.run_counts
+            .extend(steps.runs()[self.run_counts.len()..].iter().map(Meaning::counts_of));
         let run_effects = self.shared.has_frames.then_some(&self.run_effects[..]);
         for id in (self.known.len() as u32..steps.step_count() as u32).map(StepId) {
             let meaning = match steps.parts(id) {
-                [] => Meaning::of(id, steps, run_effects),
+                [] => Meaning::of(id, steps, &self.run_counts, run_effects),
                 parts => self.phrases.learn(id, parts, &self.known),
             };
             self.known.push(Known { meaning, memo: self.observer.learn(&steps.step(id), steps) });
@@ -118,6 +122,7 @@ impl<'a, 'r, O: Observer> Worker<'a, 'r, O> {
         let mut clock = machine.stack.clock;
         let blocked = loop {
             let Some(&id) = rest.next() else { break None };
+            prefetch_ahead(known, rest.as_slice());
             let Known { meaning, memo } = &mut known[id.0 as usize];
             let effect = &meaning.effect;
             if ARRIVES && effect.before != Before::Nothing {
@@ -130,11 +135,13 @@ impl<'a, 'r, O: Observer> Worker<'a, 'r, O> {
                 break Some((id, true));
             }
             let frame = machine.top();
-            if !frame.is_hidden() {
-                observer.step(memo, frame, &clock);
-            }
+            // These are read first, or they would have to wait for what the observer writes.
+            let (start, last) = (clock, effect.after);
             meaning.advance(&mut clock);
-            match effect.after {
+            if !frame.is_hidden() {
+                observer.step(memo, frame, &start);
+            }
+            match last {
                 After::Nothing => {}
                 After::Tick => {
                     let elapsed_ns = machine.tick(times.next().copied().unwrap_or(0), &mut clock);
@@ -159,18 +166,19 @@ impl<O: Observer> Consumer for Worker<'_, '_, O> {
     fn consume(&mut self, batch: &Batch<'_>) -> ControlFlow<()> {
         self.learn(batch.steps);
         let shared = self.shared;
-        if !shared.is_alone {
+        if !shared.plays_in_order {
             self.skeleton.survey(batch, &self.known);
         }
         let mut starts = FxHashMap::default();
         batch.in_order(&shared.order, |(stacks, notes)| {
             for piece in batch.pieces {
                 let stack = &mut stacks[piece.thread.0 as usize];
-                let start = || if shared.is_alone { std::mem::take(stack) } else { stack.clone() };
+                let start =
+                    || if shared.plays_in_order { std::mem::take(stack) } else { stack.clone() };
                 starts.entry(piece.thread).or_insert_with(start);
             }
             self.machine.notes.clear();
-            if shared.is_alone {
+            if shared.plays_in_order {
                 self.play(batch, &mut starts);
                 starts.drain().for_each(|(thread, stack)| stacks[thread.0 as usize] = stack);
             } else {
@@ -178,7 +186,7 @@ impl<O: Observer> Consumer for Worker<'_, '_, O> {
             }
             notes.append(&mut self.machine.notes);
         });
-        if !shared.is_alone {
+        if !shared.plays_in_order {
             self.play(batch, &mut starts);
         }
         if let Some(progress) = shared.progress {
@@ -189,6 +197,7 @@ impl<O: Observer> Consumer for Worker<'_, '_, O> {
 
     fn retire(&mut self, steps: &Steps) {
         self.run_effects.clear();
+        self.run_counts.clear();
         let phrases = std::mem::take(&mut self.phrases);
         phrases.spell_out(steps, &mut self.known, &mut self.machine, &mut self.observer);
         self.observer.retire(&mut self.known.drain(..).map(|known| known.memo), steps);
