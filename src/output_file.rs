@@ -1,11 +1,14 @@
 //! Where a report goes. A file is replaced only once its successor is whole.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Seek, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use rustix::fs::{AtFlags, CWD, linkat};
+use tempfile::{NamedTempFile, TempPath};
 
 /// Lets `write` fill the file at `path`, or standard output if that is `-`.
 pub fn write_to(
@@ -16,9 +19,10 @@ pub fn write_to(
         let mut out = BufWriter::with_capacity(1 << 16, out);
         write(&mut out).and_then(|()| out.flush())
     };
-    let result = if is_stdout(path) {
-        fill(&mut io::stdout())
-    } else if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
+    if is_stdout(path) {
+        return fill(&mut io::stdout()).context("cannot write to standard output");
+    }
+    let result = if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
         // A device or a pipe is written to, not replaced.
         File::create(path).and_then(|mut file| fill(&mut file))
     } else {
@@ -59,11 +63,27 @@ fn replace(
     fill: impl FnOnce(&mut (dyn Write + Send)) -> io::Result<()>,
 ) -> io::Result<()> {
     let path = resolve(path)?;
-    let permissions =
-        fs::metadata(&path).map_or(Permissions::from_mode(0o666), |old| old.permissions());
     let folder = path.parent().unwrap_or(Path::new("/"));
-    let mut file =
-        tempfile::Builder::new().prefix(".ptprof-").permissions(permissions).tempfile_in(folder)?;
-    fill(file.as_file_mut())?;
-    file.persist(path).map(drop).map_err(|error| error.error)
+    // It has no name until it is whole, so a report that is interrupted leaves nothing behind.
+    let mut file = tempfile::tempfile_in(folder)?;
+    fill(&mut file)?;
+    let named = give_name(&mut file, folder)?;
+    if let Ok(old) = fs::metadata(&path) {
+        fs::set_permissions(&named, old.permissions())?;
+    }
+    Ok(named.persist(path)?)
+}
+
+fn give_name(file: &mut File, folder: &Path) -> io::Result<TempPath> {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(".ptprof-").permissions(Permissions::from_mode(0o666));
+    let open = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let link = |name: &Path| Ok(linkat(CWD, &open, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
+    builder.make_in(folder, link).map(NamedTempFile::into_temp_path).or_else(|_| {
+        // Some file systems, NFS for one, cannot link a file that has no name.
+        let mut copy = builder.tempfile_in(folder)?;
+        file.rewind()?;
+        io::copy(file, copy.as_file_mut())?;
+        Ok(copy.into_temp_path())
+    })
 }

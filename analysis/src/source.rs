@@ -1,11 +1,13 @@
 //! From code to source: lines and inlining for addresses of any objects, and the files' text.
 
+use std::ffi::OsString;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 
 use ptprof_decoder::{CodeAddress, ObjectId};
 
-use crate::symbols::{InlineFrame, SourceLine, Symbols};
+use crate::symbols::{InlineFrame, SourceLine, Symbols, path_bytes};
 
 /// The line of each address. They may come in any order.
 pub(crate) fn lines_at(
@@ -64,8 +66,9 @@ impl SourceFinder {
     /// The path comes from a binary and is untrusted, so only a regular file will do. Those under
     /// `/proc`, some of which block, have no size.
     pub(crate) fn find(&self, path: &str) -> Option<PathBuf> {
-        let mirrored = self.symfs.iter().map(|root| root.join(path.trim_start_matches('/')));
-        mirrored.chain([Path::new(path).to_owned()]).find(|path| {
+        let real = |path| PathBuf::from(OsString::from_vec(path_bytes(path)));
+        let mirrored = self.symfs.iter().map(|root| root.join(real(path.trim_start_matches('/'))));
+        mirrored.chain([real(path)]).find(|path| {
             let found = std::fs::metadata(path);
             found.is_ok_and(|file| file.is_file() && (1..=Self::MAX_BYTES).contains(&file.len()))
         })

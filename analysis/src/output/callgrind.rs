@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::{command_line, incompleteness, one_line};
 use crate::frames::CallKind;
 use crate::profile::{CallEdge, Instruction, Profile, Transfer};
+use crate::symbols::path_bytes;
 use crate::{Analysis, Cost};
 
 /// The buffer is handed on at this size.
@@ -363,12 +364,16 @@ impl<'a, 'r> Writer<'a, 'r> {
     fn object(&mut self, key: &[u8], object: ObjectId) {
         let is_named = std::mem::replace(&mut self.is_object_named[object.0 as usize], true);
         let path = &self.analysis.recording.objects()[object.0 as usize].path;
-        self.name(key, object.0, (!is_named).then(|| path.to_string_lossy()).as_deref());
+        self.name(
+            key,
+            object.0,
+            (!is_named).then(|| one_line(&path.to_string_lossy()).as_bytes().into()),
+        );
     }
 
     fn file_name(&mut self, key: &[u8], file: u32) {
         let name = self.file_names[file as usize].take();
-        self.name(key, file, name.as_deref());
+        self.name(key, file, name.map(|name| path_bytes(&name)));
     }
 
     fn function_name(&mut self, key: &[u8], Activation { function, is_nested }: Activation) {
@@ -376,21 +381,19 @@ impl<'a, 'r> Writer<'a, 'r> {
         let name = (!std::mem::replace(is_named, true)).then(|| {
             let name =
                 self.analysis.symbols.name(self.profile.functions[function as usize].symbol).name;
-            if is_nested { format!("{name}'2") } else { name }
+            format!("{}{}", one_line(&name), if is_nested { "'2" } else { "" }).into_bytes()
         });
-        self.name(key, 2 * function + u32::from(is_nested), name.as_deref());
+        self.name(key, 2 * function + u32::from(is_nested), name);
     }
 
-    fn name(&mut self, key: &[u8], index: u32, name: Option<&str>) {
+    fn name(&mut self, key: &[u8], index: u32, name: Option<Vec<u8>>) {
         self.text.extend_from_slice(key);
         self.number(b"(", u64::from(index) + 1);
         self.text.push(b')');
         if let Some(name) = name {
             self.text.push(b' ');
             // Without a name the line would only refer to the id.
-            self.text.extend_from_slice(
-                if name.trim().is_empty() { "???".into() } else { one_line(name) }.as_bytes(),
-            );
+            self.text.extend_from_slice(if name.trim_ascii().is_empty() { b"???" } else { &name });
         }
         self.text.push(b'\n');
     }

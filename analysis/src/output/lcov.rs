@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::incompleteness;
 use crate::listing::{Listed, Lister};
 use crate::source::{SourceFinder, frames_at, lines_at};
-use crate::symbols::{FunctionRef, InlineFrame, SourceLine};
+use crate::symbols::{FunctionRef, InlineFrame, SourceLine, path_bytes};
 use crate::{Analysis, Profile};
 
 /// The coverage of every source file on this machine that belongs to an object that ran.
@@ -123,7 +123,9 @@ impl Coverage {
         for (path, file) in &self.files {
             // `genhtml` shows the name of a test, and no comment.
             let test = if self.incomplete.is_some() { "incomplete_trace" } else { "" };
-            writeln!(out, "TN:{test}\nSF:{path}")?;
+            write!(out, "TN:{test}\nSF:")?;
+            out.write_all(&path_bytes(path))?;
+            writeln!(out)?;
             file.write(out)?;
         }
         Ok(())

@@ -30,6 +30,7 @@ pub use self::dwarf::SourceLine;
 pub use self::elf::stack_maps::{LiveValue, StackMapRecord};
 pub use self::elf::xray::{Sled, SledKind};
 use self::image::{Image, Owner};
+pub(crate) use self::names::path_bytes;
 pub use self::names::{Name, demangle, is_named, shorten};
 pub use self::roles::Role;
 

@@ -40,6 +40,26 @@ pub(super) fn printable(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).replace(char::is_control, "\u{fffd}")
 }
 
+/// The same for a path, which has to be opened again: a byte that is not UTF-8 becomes `\xe9`.
+pub(super) fn printable_path(path: &[u8]) -> String {
+    let chunks = path.utf8_chunks().flat_map(|chunk| {
+        let valid = printable(chunk.valid().as_bytes()).replace(r"\x", r"\x5cx");
+        [valid, chunk.invalid().escape_ascii().to_string()]
+    });
+    chunks.collect()
+}
+
+/// The bytes of a source file's path. They hold no ASCII control character.
+pub(crate) fn path_bytes(printable_path: &str) -> Vec<u8> {
+    let mut pieces = printable_path.split(r"\x");
+    let mut bytes = Vec::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let (digits, rest) = piece.split_at_checked(2).unwrap_or_default();
+        bytes.extend(u8::from_str_radix(digits, 16).ok().into_iter().chain(rest.bytes()));
+    }
+    bytes
+}
+
 /// The name that a C++ or Rust symbol stands for; any other symbol as it is.
 pub fn demangle(symbol: &str) -> String {
     let (mangled, suffix) = symbol.split_at(symbol.find('@').unwrap_or(symbol.len()));

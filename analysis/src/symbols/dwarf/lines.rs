@@ -7,13 +7,13 @@ use rustc_hash::FxHashMap;
 
 use super::Query;
 use crate::symbols::elf::Cursor;
-use crate::symbols::names::printable;
+use crate::symbols::names::printable_path;
 use crate::symbols::ranges::positions_in;
 
 /// A line of a source file.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SourceLine {
-    /// The path at compile time, without `.` and `..`.
+    /// The path at compile time, without `.` and `..`. A byte that is not UTF-8 reads `\xe9`.
     pub file: Arc<str>,
     /// Counted from 1.
     pub line: u32,
@@ -41,10 +41,10 @@ impl<'u, 'a> Files<'u, 'a> {
 fn path(unit: UnitRef<Cursor>, index: u64) -> Option<Arc<str>> {
     let header = unit.line_program.as_ref()?.header();
     let file = header.file(index)?;
-    let text = |value| Some(printable(&unit.attr_string(value).ok()?));
+    let text = |value| Some(printable_path(&unit.attr_string(value).ok()?));
     // Directory 0 is the compiler's own, to which the others are relative.
     let base = header.directory(0).and_then(text).filter(|base| !base.is_empty());
-    let base = base.or_else(|| Some(printable(&unit.comp_dir?)));
+    let base = base.or_else(|| Some(printable_path(&unit.comp_dir?)));
     let folder = file.directory(header).filter(|_| file.directory_index() != 0).and_then(text);
     Some(join([base, folder, Some(text(file.path_name())?)].iter().flatten()).into())
 }
