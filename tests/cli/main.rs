@@ -1,10 +1,16 @@
 //! End-to-end tests of the `ptprof` command, one module for each topic. They share a binary to
 //! save link time.
 
+mod callgrind;
+mod callgrind_file;
+mod damage;
 mod frames;
 mod import;
+mod known_flow;
 mod manual;
 mod phrases;
+mod outputs;
+mod perf_script;
 mod record;
 mod support;
 mod tables;

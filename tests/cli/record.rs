@@ -10,6 +10,7 @@ use std::process::{Child, Stdio};
 
 use ptprof_decoder::{OpenOptions, Recording};
 
+use crate::callgrind_file::{CallgrindFile, tally};
 use crate::support::{PTPROF, Run, Scratch, send_signal, wait_until};
 
 fn open(scratch: &Scratch, name: impl AsRef<std::path::Path>) -> Recording {
@@ -18,6 +19,15 @@ fn open(scratch: &Scratch, name: impl AsRef<std::path::Path>) -> Recording {
 
 fn trace_size(recording: &Recording) -> u64 {
     recording.streams().iter().flat_map(|stream| &stream.buffers).map(|buffer| buffer.length).sum()
+}
+
+/// A recording of `counted_calls` that ended early is marked so, and right as far as it goes.
+fn assert_reports_up_to_the_cut(scratch: &Scratch) {
+    let report = scratch.ptprof(&["report", "--callgrind", "-o", "profile"]).success();
+    assert!(report.stderr.contains("incomplete"), "{}", report.stderr);
+    let profile = CallgrindFile::read(&scratch.path("profile"));
+    let calls = tally(profile.calls.iter().map(|call| (call.to.function.as_str(), call.count)));
+    assert!(calls["outer"] > 100_000 && calls["inner"].abs_diff(3 * calls["outer"]) <= 3);
 }
 
 /// Records a shell script in a process group of its own, and waits for its first line.
@@ -136,9 +146,7 @@ fn a_write_error_is_an_error_and_leaves_a_usable_file() {
     let mut command = scratch.command(PTPROF);
     command.args(["record", "--no-embed", &program, "3000000"]).env("LD_PRELOAD", shim);
     assert!(Run::of(&mut command).status(125).stderr.contains("No space left on device"));
-    let recording = open(&scratch, "ptprof.data");
-    assert!(recording.info().incomplete.is_some());
-    assert!(trace_size(&recording) > 1 << 20);
+    assert_reports_up_to_the_cut(&scratch);
 }
 
 #[test]
@@ -151,9 +159,7 @@ fn a_killed_recorder_leaves_a_usable_file() {
     });
     send_signal("KILL", -i64::from(recorder.id()));
     recorder.wait().unwrap();
-    let recording = open(&scratch, "ptprof.data");
-    assert!(recording.info().incomplete.is_some());
-    assert!(trace_size(&recording) > 1 << 20);
+    assert_reports_up_to_the_cut(&scratch);
 }
 
 #[test]

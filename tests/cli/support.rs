@@ -7,9 +7,20 @@ use std::process::{Command, Stdio};
 /// The binary under test.
 pub const PTPROF: &str = env!("CARGO_BIN_EXE_ptprof");
 
+/// Compiler flags for a program that has no C library.
+pub const FREESTANDING: &[&str] = &["-nostdlib", "-static"];
+
 /// A file under `testdata/`.
 pub fn testdata(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata").join(name)
+}
+
+/// The recordings of `known_flow.S` that earlier versions wrote.
+pub fn stored_recordings() -> Vec<PathBuf> {
+    let paths = testdata("recordings").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let mut paths = Vec::from_iter(paths.filter(|path| path.extension() == Some("data".as_ref())));
+    paths.sort();
+    paths
 }
 
 /// A folder that is deleted after the test. Commands run in it.
@@ -39,6 +50,12 @@ impl Scratch {
     /// Runs `ptprof` to its end.
     pub fn ptprof(&self, arguments: &[&str]) -> Run {
         self.run(PTPROF, arguments)
+    }
+
+    /// Records a command into `ptprof.data` with the software recorder, which every machine has.
+    #[track_caller]
+    pub fn record(&self, command: &[&str]) -> Run {
+        self.ptprof(&[&["record", "--backend=software"], command].concat()).success()
     }
 
     /// Builds `testdata/programs/SOURCE` with `cc -O1 -g` and `flags`. Returns the path of the
