@@ -46,7 +46,7 @@ pub struct Options {
     scale: f64,
 
     /// Size of the inputs in the perf section, relative to --scale
-    #[arg(long, default_value_t = 0.03)]
+    #[arg(long, default_value_t = 0.1)]
     perf_scale: f64,
 
     /// Size of the inputs in the large section, relative to --scale

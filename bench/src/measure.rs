@@ -59,6 +59,8 @@ impl Job {
         let stdout = if read.is_some() { Stdio::piped() } else { Stdio::null() };
         command.stdin(Stdio::null()).stdout(stdout).stderr(Stdio::piped());
 
+        // A child's peak memory starts at its parent's, so ours is forgotten first.
+        std::fs::write("/proc/self/clear_refs", "5")?;
         let start = Instant::now();
         let mut child = command.spawn().with_context(|| format!("cannot run `{self}`"))?;
         let (stdout, mut stderr) = (child.stdout.take(), child.stderr.take().expect("it is piped"));

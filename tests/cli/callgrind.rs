@@ -25,6 +25,8 @@ fn the_costs_of_a_real_program_add_up() {
     let taken = file.jumps.iter().filter(|jump| jump.executed.is_some()).map(|jump| jump.taken);
     assert_eq!(taken.sum::<u64>(), file.totals[2]);
 
+    // `callgrind_annotate` would take the cost after `calls=0` for self cost.
+    assert!(file.calls.iter().all(|call| call.count > 0));
     let work = file.calls.iter().find(|call| call.to.function == "work").unwrap();
     assert_eq!(report(&scratch, &["--within", "work"]).totals, work.inclusive);
 }

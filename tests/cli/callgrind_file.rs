@@ -117,7 +117,7 @@ impl Reader {
         let mut words = value.split(' ');
         let mut counts = words.next().unwrap().split('/').map(|count| count.parse().unwrap());
         let (count, executed) = (counts.next().unwrap(), counts.next());
-        assert!(count > 0 && executed.is_some() == (key == "jcnd="), "{key}{value}");
+        assert_eq!(executed.is_some(), key == "jcnd=", "{key}{value}");
         let mut to = self.moved(&mut words);
         to.object = self.target.remove("object").unwrap_or(to.object);
         to.file = self.target.remove("file").unwrap_or(to.file);
