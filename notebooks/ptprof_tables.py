@@ -12,8 +12,7 @@ from matplotlib.ticker import EngFormatter
 # `flow` and `calls` may be far larger than memory.
 pl.Config.set_engine_affinity("streaming")
 pl.Config(fmt_str_lengths=70, tbl_rows=30, tbl_hide_dataframe_shape=True)
-# Names come from a binary, and a `$` in one must not start a formula.
-plt.rcParams.update({"text.parse_math": False, "figure.constrained_layout.use": True})
+plt.rcParams["figure.constrained_layout.use"] = True
 
 
 class Tables:
@@ -45,8 +44,9 @@ class Tables:
 
 
 def shorten(name: str, width: int = 50) -> str:
-    """Keeps both ends of a long name, since a location ends in its offset."""
-    return name if len(name) <= width else f"{name[: width - 13]}…{name[-12:]}"
+    """Makes a name fit for a plot. It keeps both ends, since a location ends in its offset."""
+    short = name if len(name) <= width else f"{name[: width - 13]}…{name[-12:]}"
+    return short.replace("$", r"\$")  # Or matplotlib would take it for a formula.
 
 
 def bars(labels: Iterable[str], values: Iterable[float], title: str, unit: str) -> Axes:
@@ -60,6 +60,6 @@ def bars(labels: Iterable[str], values: Iterable[float], title: str, unit: str) 
     axes.set(title=title, xlabel=unit)
     axes.xaxis.set_major_formatter(EngFormatter())
     axes.use_sticky_edges = min(lengths, default=0) >= 0
-    axes.margins(x=0.17)
+    axes.margins(x=0.22)
     axes.invert_yaxis()
     return axes

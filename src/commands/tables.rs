@@ -15,14 +15,21 @@ use crate::terminal;
 pub const DEFAULT_FOLDER: &str = "ptprof.tables";
 
 #[derive(clap::Args)]
-#[command(group(ArgGroup::new("window").args(["from", "to"]).multiple(true).requires("parquet")))]
+// clap waives `requires` once another format is chosen, hence the conflicts.
+#[command(group(
+    ArgGroup::new("table_options")
+        .args(["tables", "from", "to"])
+        .multiple(true)
+        .requires("parquet")
+        .conflicts_with_all(["json", "callgrind", "flamegraph", "folded", "perfetto", "lcov"])
+))]
 pub struct TableOptions {
     /// Write a folder of Parquet tables, for polars, pandas, DuckDB and Spark [default: ptprof.tables]
     #[arg(long, group = "format")]
     pub parquet: bool,
 
     /// With --parquet, write only these tables
-    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = table_parser(), requires = "parquet")]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = table_parser())]
     tables: Vec<Table>,
 
     #[command(flatten)]
@@ -35,11 +42,20 @@ fn table_parser() -> impl TypedValueParser<Value = Table> {
     })
 }
 
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
 impl TableOptions {
     /// Finds what would keep the tables from being written, before the work begins.
     pub fn check(&self, path: &Path) -> anyhow::Result<()> {
         ensure!(!is_stdout(path), "--parquet writes several files; give -o a folder");
-        self.window.clocks().map(drop)
+        self.window.clocks()?;
+        Folder::open(path, self.tables()).map(drop).with_context(|| cannot_write(path))
+    }
+
+    fn tables(&self) -> &[Table] {
+        if self.tables.is_empty() { &Table::ALL } else { &self.tables }
     }
 
     pub fn write(
@@ -48,13 +64,10 @@ impl TableOptions {
         read: &ReadOptions,
         path: &Path,
     ) -> anyhow::Result<()> {
-        let clocks = self.window.clocks()?;
-        let tables = if self.tables.is_empty() { &Table::ALL } else { &self.tables[..] };
-
-        let context = || format!("cannot write {}", path.display());
-        let folder = Folder::open(path, tables).with_context(context)?;
+        let (clocks, tables) = (self.window.clocks()?, self.tables());
+        let folder = Folder::open(path, tables).with_context(|| cannot_write(path))?;
         let profile = read.profile(analysis, &parquet::profile_options(analysis, tables))?;
-        parquet::write(analysis, &profile, clocks, folder).with_context(context)?;
+        parquet::write(analysis, &profile, clocks, folder).with_context(|| cannot_write(path))?;
         terminal::say(format_args!("wrote {}", path.display()));
         Ok(())
     }

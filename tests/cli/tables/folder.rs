@@ -40,7 +40,9 @@ fn a_file_of_the_users_stops_the_report() {
         scratch
             .ptprof(&["report", "--parquet", "-o", "tables"])
             .fails(1, &format!("{name} is not one of"));
-        assert!(tables.contents() == before, "{name}");
+        // `run` finds out before it starts the program.
+        scratch.ptprof(&["run", "--parquet", "-o", "tables", "touch", "ran"]).fails(125, name);
+        assert!(tables.contents() == before && !scratch.path("ran").exists(), "{name}");
         fs::remove_file(tables.0.join(name)).unwrap();
     }
 }

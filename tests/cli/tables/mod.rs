@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs;
 
 use parquet::basic::{Repetition, Type as Physical};
+use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::reader::FileReader;
 use parquet::file::statistics::Statistics;
 
@@ -25,7 +26,8 @@ fn record(source: &str, arguments: &[&str]) -> Scratch {
 
 #[test]
 fn columns_are_those_of_the_manual() {
-    let tables = Tables::write(&record("counted_calls.c", &["1"]), "tables", &[]);
+    let scratch = record("counted_calls.c", &["1"]);
+    let tables = Tables::write(&scratch, "tables", &[]);
     let sections: Vec<_> =
         include_str!("../../../docs/tables.md").split("\n### `").skip(1).collect();
     assert_eq!(sections.len(), tables.names().len());
@@ -57,7 +59,8 @@ fn columns_are_those_of_the_manual() {
 
 #[test]
 fn tables_agree_across_threads_fork_and_exec() {
-    let tables = Tables::write(&record("threads_fork_exec.c", &[]), "tables", &["--strict"]);
+    let scratch = record("threads_fork_exec.c", &[]);
+    let tables = Tables::write(&scratch, "tables", &["--strict"]);
     rules::check(&tables);
     for (name, calls) in
         [("in_main", 100), ("in_thread", 600), ("in_child", 300), ("after_exec", 400)]
@@ -75,8 +78,8 @@ fn tables_agree_across_threads_fork_and_exec() {
 
 #[test]
 fn calls_show_recursion_and_a_handler_that_never_returns() {
-    let tables =
-        Tables::write(&record("deep_and_wide.c", &["50", "2", "10"]), "tables", &["--strict"]);
+    let scratch = record("deep_and_wide.c", &["50", "2", "10"]);
+    let tables = Tables::write(&scratch, "tables", &["--strict"]);
     rules::check(&tables);
     let calls = tables.rows("calls");
     let calls_of = |function: &Row| -> Vec<_> {
@@ -113,7 +116,8 @@ fn calls_show_recursion_and_a_handler_that_never_returns() {
 
 #[test]
 fn instructions_have_text_lines_and_inline_frames() {
-    let tables = Tables::write(&record("rare_slow_call.c", &["2000"]), "tables", &[]);
+    let scratch = record("rare_slow_call.c", &["2000"]);
+    let tables = Tables::write(&scratch, "tables", &[]);
     let handle = tables.function("handle");
     assert!(handle.text("file").ends_with("/rare_slow_call.c"));
     assert_eq!((handle.int("line"), handle.text("symbol")), (17, "handle"));
@@ -182,7 +186,7 @@ fn flow_and_exit_paths_give_the_instruction_trace() {
 
 #[test]
 fn a_long_flow_is_small_skippable_and_the_same_for_any_jobs() {
-    let scratch = record("deep_and_wide.c", &["200000", "3", "1500000"]);
+    let scratch = record("deep_and_wide.c", &["300000", "600", "5000"]);
     let tables = Tables::write(&scratch, "one", &["--jobs", "1"]);
     let contents = tables.contents();
     for jobs in ["2", "5"] {
@@ -200,15 +204,23 @@ fn a_long_flow_is_small_skippable_and_the_same_for_any_jobs() {
         contents.iter().filter(|(name, _)| name.starts_with("flow/")).map(|(_, bytes)| bytes.len());
     assert!(bytes.sum::<usize>() as i64 <= 2 * rows);
 
-    let (thread, clock) = (3, 10_000_000);
-    let needed = groups.iter().filter(|group| {
-        match [0, 1].map(|column| group.column(column).statistics()) {
-            [Some(Statistics::Int32(threads)), Some(Statistics::Int64(clocks))] => {
-                (threads.min_opt()..=threads.max_opt()).contains(&Some(&thread))
-                    && (clocks.min_opt()..=clocks.max_opt()).contains(&Some(&clock))
-            }
-            other => panic!("{other:?}"),
+    let bounds = |group: &RowGroupMetaData| match [0, 1].map(|at| group.column(at).statistics()) {
+        [Some(Statistics::Int32(threads)), Some(Statistics::Int64(clocks))] => (
+            *threads.min_opt().unwrap()..=*threads.max_opt().unwrap(),
+            *clocks.min_opt().unwrap()..=*clocks.max_opt().unwrap(),
+        ),
+        other => panic!("{other:?}"),
+    };
+    assert!(files.len() > 1, "so many threads should fill more than one part");
+    let mut reached = HashMap::new();
+    for (threads, clocks) in groups.iter().map(|group| bounds(group)) {
+        if threads.start() == threads.end() {
+            assert!(reached.insert(*threads.start(), *clocks.end()) < Some(*clocks.start()));
         }
+    }
+    let needed = groups.iter().filter(|group| {
+        let (threads, clocks) = bounds(group);
+        threads.contains(&300) && clocks.contains(&50_000)
     });
     let needed: i64 = needed.map(|group| group.num_rows()).sum();
     assert!(0 < needed && needed < rows / 10, "{needed} of {rows} rows");
@@ -317,7 +329,11 @@ fn ptwrites_and_gaps_have_their_clocks() {
     let (psb, psb_end, mode_64) = ([0x02, 0x82].repeat(8), vec![0x02, 0x23], vec![0x99, 0x01]);
     let start = [psb, psb_end, mode_64, with_address(tip_pge, 0x1000)];
     let rounds = [ptw(7), with_address(tip, 0x1000), ptw(-2), with_address(tip, 0x9000)];
-    fs::write(scratch.path("packets"), [start, rounds].concat().concat()).unwrap();
+    fs::write(
+        scratch.path("packets"),
+        [&start[..], &rounds, &[with_address(tip, 0x9100)]].concat().concat(),
+    )
+    .unwrap();
     scratch.ptprof(&["import", "--pt", "packets", "--raw", "code:0x1000"]).success();
 
     let warning = scratch.ptprof(&["report", "--parquet"]).success().stderr;

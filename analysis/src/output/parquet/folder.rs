@@ -25,10 +25,11 @@ impl Folder {
     /// Creates the folder if need be. Fails at once if a file of the user's is in a table's way.
     pub fn open(path: &Path, tables: &[Table]) -> io::Result<Self> {
         let is_new = !path.exists();
-        if !is_new && !path.is_dir() {
+        if is_new {
+            fs::create_dir(path)?;
+        } else if !path.is_dir() {
             return Err(io::Error::other("it is not a folder; give -o a folder"));
         }
-        fs::create_dir_all(path)?;
         let lock = File::open(path)?;
         // Some network file systems cannot lock a folder, which is no reason to write no report.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {

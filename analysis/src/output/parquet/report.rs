@@ -14,7 +14,7 @@ use crate::profile::ControlFlow;
 use crate::{Analysis, Profile, Scope};
 
 /// How many items one task encodes. It does not depend on the jobs, so neither do the files.
-const ITEMS_PER_TASK: usize = 1 << 15;
+const ITEMS_PER_TASK: usize = 1 << 14;
 
 pub struct Report<'a, 'r> {
     pub analysis: &'a Analysis<'r>,

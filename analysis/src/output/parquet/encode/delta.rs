@@ -69,27 +69,27 @@ impl DeltaEncoder {
     }
 }
 
-/// Encodes all `values` but the first, and widens `bounds` to them.
+/// Encodes the steps between `values`, and widens `bounds` to hold them all.
 fn encode_block(
     values: &[i64; BLOCK + 1],
     is_narrow: bool,
     bounds: &mut (i64, i64),
     out: &mut Vec<u8>,
 ) {
-    let mut deltas = [0; BLOCK];
-    let (mut bits, mut signed_bits) = (0, 0);
-    for (delta, pair) in deltas.iter_mut().zip(values.windows(2)) {
-        *delta = pair[1].wrapping_sub(pair[0]);
-        bits |= *delta as u64;
-        signed_bits |= zigzag(*delta);
-    }
-    for &value in &values[1..] {
+    let bits = deltas(values).fold(0, |bits, delta| bits | delta);
+    let is_signed = bits < 0;
+    // `delta ^ (delta << 1)` has its highest bit where the sign of `delta` must go.
+    let signed_bits = || deltas(values).fold(0, |bits, delta| bits | (delta ^ (delta << 1)));
+    let bits = if is_signed { signed_bits() } else { bits };
+    let needed = (i64::BITS - bits.leading_zeros()).div_ceil(8);
+
+    // Clocks and constants only rise, and steps this small cannot wrap round unnoticed.
+    let ends = [values[0], values[BLOCK]];
+    let is_rising = !is_signed && needed <= 4 && ends.is_sorted();
+    for &value in if is_rising { &ends[..] } else { values } {
         *bounds = (bounds.0.min(value), bounds.1.max(value));
     }
 
-    let is_signed = bits.leading_zeros() == 0;
-    let needed =
-        (u64::BITS - if is_signed { signed_bits } else { bits }.leading_zeros()).div_ceil(8);
     let width = match needed {
         0..=4 => needed,
         _ if is_narrow => 4,
@@ -100,18 +100,23 @@ fn encode_block(
     out.push(width as u8 * 8);
     match width {
         0 => {}
-        1 => pack::<1>(&deltas, base, out),
-        2 => pack::<2>(&deltas, base, out),
-        3 => pack::<3>(&deltas, base, out),
-        4 => pack::<4>(&deltas, base, out),
-        _ => pack::<8>(&deltas, base, out),
+        1 => pack::<1>(values, base, out),
+        2 => pack::<2>(values, base, out),
+        3 => pack::<3>(values, base, out),
+        4 => pack::<4>(values, base, out),
+        _ => pack::<8>(values, base, out),
     }
 }
 
 #[inline(always)]
-fn pack<const WIDTH: usize>(deltas: &[i64; BLOCK], base: i64, out: &mut Vec<u8>) {
+fn deltas(values: &[i64; BLOCK + 1]) -> impl Iterator<Item = i64> {
+    values[1..].iter().zip(values).map(|(value, before)| value.wrapping_sub(*before))
+}
+
+#[inline(always)]
+fn pack<const WIDTH: usize>(values: &[i64; BLOCK + 1], base: i64, out: &mut Vec<u8>) {
     let mut packed = [[0; WIDTH]; BLOCK];
-    for (bytes, delta) in packed.iter_mut().zip(deltas) {
+    for (bytes, delta) in packed.iter_mut().zip(deltas(values)) {
         bytes.copy_from_slice(&delta.wrapping_sub(base).to_le_bytes()[..WIDTH]);
     }
     out.extend_from_slice(packed.as_flattened());
