@@ -10,7 +10,7 @@ use ptprof_analysis::output::perfetto::Timeline;
 use ptprof_analysis::output::stacks::Stacks;
 use ptprof_analysis::output::summary::Summary;
 use ptprof_analysis::output::{Screen, callgrind, write_json};
-use ptprof_analysis::{Analysis, Profile, ProfileOptions};
+use ptprof_analysis::{Analysis, Profile, ProfileOptions, ThreadGap};
 use ptprof_decoder::{Backend, ThreadId};
 
 use super::reading::{Input, ReadOptions};
@@ -152,12 +152,17 @@ impl ReportOptions {
         let options = ProfileOptions {
             // The software recorder stretches time, unevenly.
             time: format == Format::Callgrind && info.backend != Backend::Software,
-            frames: caller == Caller::Run || !matches!(format, Format::FlameGraph | Format::Folded),
             ..ProfileOptions::default()
         };
-        // These make passes of their own.
-        let is_profiled =
-            !(self.separate_threads || matches!(format, Format::Parquet | Format::Perfetto));
+        // The others make passes of their own.
+        let is_profiled = matches!(format, Format::Summary | Format::Json | Format::Lcov)
+            || format == Format::Callgrind && !self.separate_threads;
+        let check = |gaps: &[ThreadGap], is_empty: bool| match caller {
+            Caller::Report => {
+                read.check_whole(analysis, gaps).and_then(|()| read.check_has_run(!is_empty))
+            }
+            Caller::Run => Ok(()),
+        };
         let profile = match is_profiled || caller == Caller::Run {
             true => read.profile(analysis, &options)?,
             false => Profile::default(),
@@ -181,16 +186,17 @@ impl ReportOptions {
                 each_thread(analysis, read, &options, &path)
             }
             Format::Callgrind => save(&path, |out| callgrind::write(analysis, &profile, out)),
-            Format::FlameGraph => {
-                save(&path, |out| Stacks::new(analysis, &profile).write_flame_graph(out))
+            Format::FlameGraph | Format::Folded => {
+                let stacks = Stacks::new(analysis, (caller == Caller::Run).then_some(&profile));
+                check(stacks.gaps(), stacks.is_empty())?;
+                save(&path, |out| match format {
+                    Format::Folded => stacks.write_folded(out),
+                    _ => stacks.write_flame_graph(out),
+                })
             }
-            Format::Folded => save(&path, |out| Stacks::new(analysis, &profile).write_folded(out)),
             Format::Perfetto => {
                 let timeline = Timeline::new(analysis, self.max_calls);
-                if caller == Caller::Report {
-                    read.check_whole(analysis, &timeline.gaps())?;
-                    read.check_has_run(!timeline.is_empty())?;
-                }
+                check(&timeline.gaps(), timeline.is_empty())?;
                 timeline.notes().iter().for_each(say);
                 save(&path, |out| timeline.write(out))
             }

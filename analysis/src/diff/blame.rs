@@ -52,7 +52,7 @@ fn changed(
         // These differ when something else changed too. The first stands as far as the second or
         // the function's own change bears it out.
         [Some(first), Some(second)] => {
-            let growth = after.growth(new).unwrap_or(0.0);
+            let growth = after.growth(new);
             first.clamp(second.min(growth).min(0.0), second.max(growth).max(0.0))
         }
         [Some(only), None] | [None, Some(only)] => only,
@@ -118,10 +118,11 @@ impl<'a> Pricer<'a> {
         Self { snapshot, other, paired: paired.collect(), costs: FxHashMap::default() }
     }
 
-    /// How much more a branch's function costs in this run, if the other ran it at all.
-    fn growth(&self, branch: &Branch) -> Option<f64> {
-        let cost = |run: &Snapshot| Some(run.functions.get(&branch.context[0])?.inclusive as f64);
-        Some(cost(self.snapshot)? - cost(self.other)?)
+    /// How much more a branch's function costs in this run.
+    fn growth(&self, branch: &Branch) -> f64 {
+        let cost =
+            |run: &Snapshot| run.functions.get(&branch.context[0]).map_or(0, |it| it.inclusive);
+        cost(self.snapshot) as f64 - cost(self.other) as f64
     }
 
     /// The branches that only this run has, in functions that were edited.
@@ -132,20 +133,26 @@ impl<'a> Pricer<'a> {
             BranchStatus::Gone => Pair { old: count, new: 0 },
             _ => Pair { old: 0, new: count },
         };
-        branches.filter_map(move |branch| {
-            let shape = |run: &Snapshot| Some(run.functions.get(&branch.context[0])?.shape);
-            let growth =
-                self.growth(branch).filter(|_| shape(self.snapshot) != shape(self.other))?;
+        // A function that the other build inlined or split is known only by its paired branches.
+        let related: FxHashSet<_> = self.paired.iter().map(|&(chain, _)| chain).collect();
+        let is_edited = move |branch: &&Branch| {
+            let shape = |run: &Snapshot| run.functions.get(&branch.context[0]).map(|it| it.shape);
+            match shape(self.other) {
+                None => related.contains(&branch.chain),
+                other => other != shape(self.snapshot),
+            }
+        };
+        branches.filter(is_edited).map(move |branch| {
             let (side, cost) = self.added_cost(branch);
-            Some(BranchChange {
+            BranchChange {
                 place: branch.place.clone(),
                 status,
-                cost: pair(cost.min(growth).round() as u64).change(),
+                cost: pair(cost.min(self.growth(branch)).round() as u64).change(),
                 copies: 1,
                 executions: pair(branch.executions()),
                 went: pair(side.count),
                 to: side.description.clone(),
-            })
+            }
         })
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use ptprof_decoder::{CodeAddress, ObjectId};
+use ptprof_decoder::ObjectId;
 use rustc_hash::FxHashMap;
 
 use super::incompleteness;
@@ -46,15 +46,16 @@ impl Coverage {
         let executed = profile.instructions.iter().map(|instruction| instruction.at);
         for (at, line) in executed.clone().zip(lines_at(symbols, executed)) {
             match line {
-                Some(line) if is_found(&line.file) => _ = objects.insert(at.object),
+                Some(line) if is_found(&line.file) => {
+                    _ = objects.insert(symbols.base_object(at.object))
+                }
                 Some(line) => _ = coverage.missing_files.insert(line.file),
                 None => {}
             }
         }
 
         let lister = Lister::new(analysis, profile);
-        let base = |object| symbols.function_at(CodeAddress { object, address: 0 }).function.object;
-        for object in objects.into_iter().map(base).collect::<BTreeSet<_>>() {
+        for object in objects {
             // A piece of a large program at a time, to bound the memory.
             for functions in symbols.functions(object).chunks(20_000) {
                 let listings: Vec<_> = functions.iter().map(|&it| lister.list(it)).collect();
@@ -83,8 +84,8 @@ impl Coverage {
     /// of an inlined call, and the function called, count that of the copy's first one that ran.
     fn add_function(&mut self, calls: u64, listing: &[Listed], frames: &[Vec<InlineFrame>]) {
         let mut lines: FxHashMap<&[InlineFrame], (u64, u32)> = FxHashMap::default();
-        let mut copies: FxHashMap<(&[InlineFrame], &Arc<str>), (&SourceLine, u64)> =
-            FxHashMap::default();
+        // By the calls that lead to a copy of a function, and its name: its first line and count.
+        let mut copies: FxHashMap<_, (&SourceLine, u64)> = FxHashMap::default();
         for (listed, frames) in listing.iter().zip(frames).filter(|(it, _)| !it.is_padding) {
             for (depth, frame) in frames.iter().enumerate() {
                 let Some(line) = &frame.line else { continue };

@@ -9,7 +9,7 @@ use super::page::Row;
 use super::{command_line, incompleteness};
 use crate::source::file_name;
 use crate::symbols::{InlineFrame, Symbols};
-use crate::{Analysis, Profile};
+use crate::{Analysis, Profile, ThreadGap};
 
 /// What ran, and how it was seen.
 #[derive(Clone, Debug, Serialize)]
@@ -38,16 +38,20 @@ pub struct Overview {
 
 impl Overview {
     pub(crate) fn new(analysis: &Analysis<'_>, profile: &Profile) -> Self {
+        Self::of(analysis, profile.total.instructions, &profile.gaps)
+    }
+
+    pub(crate) fn of(analysis: &Analysis<'_>, instructions: u64, gaps: &[ThreadGap]) -> Self {
         let info = analysis.recording.info();
-        let incomplete = incompleteness(analysis.recording, &profile.gaps);
+        let incomplete = incompleteness(analysis.recording, gaps);
         Self {
             command: command_line(analysis.recording),
             backend: info.backend.to_string(),
             exit_status: info.exit_status,
-            instructions: profile.total.instructions,
+            instructions,
             is_complete: incomplete.is_none(),
             incomplete,
-            gaps: profile.gaps.len(),
+            gaps: gaps.len(),
             filters: info.filters.clone(),
             within: analysis.scope.within.clone(),
             origin: match info.backend {

@@ -25,7 +25,7 @@ pub(super) fn profile(mut tally: Tally, analysis: &Analysis<'_>) -> Profile {
     add_functions(&mut profile, &tally, analysis);
     profile.total = profile.functions.iter().map(|function| function.own).sum();
 
-    tally.gaps.sort_by_key(|gap| (gap.thread, gap.clock, gap.gap.time_ns));
+    tally.gaps.sort_by_cached_key(super::ThreadGap::order);
     let Tally { transfers, gaps, thread_instructions, .. } = tally;
     Profile { transfers, gaps, thread_instructions, ..profile }
 }

@@ -10,7 +10,7 @@ mod tally;
 use std::ops::{Add, AddAssign, Range};
 use std::sync::Arc;
 
-use ptprof_decoder::{Block, CodeAddress, ExitKind, Gap, Run, ThreadId};
+use ptprof_decoder::{Block, CodeAddress, Event, ExitKind, Gap, Run, ThreadId};
 
 use crate::frames::{CallKind, EdgeKey, FunctionKey, Seeds};
 use crate::replay::Needs;
@@ -199,6 +199,19 @@ pub struct ThreadGap {
     pub clock: u64,
     /// The gap.
     pub gap: Gap,
+}
+
+impl ThreadGap {
+    /// The gap that an event is, if it is one.
+    pub fn of(event: &Event, thread: ThreadId, clock: &Cost) -> Option<Self> {
+        let Event::Gap(gap) = event else { return None };
+        Some(Self { thread, clock: clock.instructions, gap: gap.clone() })
+    }
+
+    /// A key for sorting that does not depend on which worker met them.
+    pub fn order(&self) -> impl Ord + use<> {
+        (self.thread, self.clock, self.gap.time_ns, self.gap.reason.to_string())
+    }
 }
 
 /// What a profile is to hold.

@@ -22,6 +22,7 @@ pub struct Image<'r> {
     path: &'r Path,
     elf: Elf<'r>,
     debug_file: Option<DebugFile>,
+    has_debug_info: bool,
     table: Table,
     landing_pads: LandingPads,
     debug_info: DebugInfo,
@@ -45,7 +46,8 @@ impl<'r> Image<'r> {
         let fdes = elf::eh_frame::read(&elf);
         let table = elf::functions::table(&elf, debug_elf.as_ref(), &fdes);
         let landing_pads = LandingPads::new(&fdes);
-        Image { elf, debug_file, landing_pads, ..Image::of_table(path, table) }
+        let has_debug_info = super::dwarf::is_present(debug_elf.as_ref().unwrap_or(&elf));
+        Image { elf, debug_file, has_debug_info, landing_pads, ..Image::of_table(path, table) }
     }
 
     /// For code that has names but no file.
@@ -54,11 +56,16 @@ impl<'r> Image<'r> {
             path,
             elf: Elf::parse(&[]),
             debug_file: None,
+            has_debug_info: false,
             table,
             landing_pads: LandingPads::default(),
             debug_info: DebugInfo::default(),
             ranges_by_entry: OnceLock::new(),
         }
+    }
+
+    pub fn has_debug_info(&self) -> bool {
+        self.has_debug_info
     }
 
     pub fn owner(&self, address: u64) -> Owner {

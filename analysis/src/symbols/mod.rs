@@ -155,6 +155,11 @@ impl<'r> Symbols<'r> {
         self.image(object).entries().map(|entry| FunctionRef { object, entry }).collect()
     }
 
+    /// Whether the object has DWARF, in itself or in a debug file. This reads none of it.
+    pub fn has_debug_info(&self, object: ObjectId) -> bool {
+        self.image(object).has_debug_info()
+    }
+
     /// The line of each address, in the innermost inlined function. Make one call for an object:
     /// each reads the compilation units that hold its addresses.
     pub fn lines(&self, object: ObjectId, addresses: &[u64]) -> Vec<Option<SourceLine>> {

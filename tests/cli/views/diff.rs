@@ -103,6 +103,14 @@ fn a_new_branch_is_the_cause() {
 }
 
 #[test]
+fn a_new_branch_is_the_cause_in_a_function_that_used_to_be_inlined() {
+    let added = shifted().replace("inline __attribute__((always_inline))", "ALONE");
+    let added = added
+        .replace("    if (key < LIMIT)", "if (key & 1) compute(1); // added\nif (key < LIMIT)");
+    assert_cause(&compare(&["-g"], &added, &["-g"]).1, Some(line_of(&added, "added")));
+}
+
+#[test]
 fn rust_functions_match_although_their_hashes_differ() {
     const SOURCE: &str = "
         #[inline(never)] fn work<T: Into<u64>>(n: T) -> u64 {

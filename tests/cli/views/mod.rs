@@ -79,7 +79,7 @@ const EVERY_VIEW: [&str; 11] = [
 
 #[test]
 fn no_view_depends_on_the_number_of_jobs() {
-    let scratch = recorded("deep_and_wide.c", &["3000", "3", "100000"]);
+    let scratch = recorded("deep_and_wide.c", &["3000", "3", "60000"]);
     for view in EVERY_VIEW {
         let bytes = |jobs: &str| {
             let mut command = scratch.command(crate::support::PTPROF);

@@ -50,7 +50,7 @@ impl<'a, 'r> Timeline<'a, 'r> {
         let parts = analysis.replay_whole(&needs, || Selection::new(max_calls));
         let mut selection = parts.into_iter().fold(Selection::new(max_calls), Selection::merge);
         selection.calls.sort_unstable_by_key(|call| (call.thread, call.start.clock, call.depth));
-        selection.gaps.sort_by_key(|(gap, _)| (gap.thread, gap.clock, gap.gap.time_ns));
+        selection.gaps.sort_by_cached_key(|(gap, _)| gap.order());
         Self { analysis, selection }
     }
 

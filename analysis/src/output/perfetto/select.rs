@@ -116,10 +116,7 @@ impl Observer for Selection {
     fn step(&mut self, (): &mut (), _: &Frame, _: &Cost) {}
 
     fn event(&mut self, event: &Event, clock: &Cost) {
-        if let Event::Gap(gap) = event {
-            let gap =
-                ThreadGap { thread: self.thread, clock: clock.instructions, gap: gap.clone() };
-            self.gaps.push((gap, Moment::of(clock)));
-        }
+        let gap = ThreadGap::of(event, self.thread, clock);
+        self.gaps.extend(gap.map(|gap| (gap, Moment::of(clock))));
     }
 }

@@ -1,63 +1,15 @@
 //! Grows a tree of stacks as frames and steps pass.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::OnceLock;
 
-use ptprof_decoder::{CodeAddress, Run, Step, Steps, ThreadId};
-use rustc_hash::FxHashMap;
+use ptprof_decoder::{CodeAddress, Event, Run, Step, Steps, ThreadId};
 
+use super::locate::{AllFrames, Locator, Path};
 use super::tree::{Label, NodeId, Tree};
 use crate::frames::{Frame, FrameObserver};
 use crate::replay::Observer;
-use crate::source::frames_at;
-use crate::symbols::FunctionRef;
-use crate::{Analysis, Cost, Profile};
-
-/// A function, and those inlined at one of its instructions, outermost first.
-type Chain = (FunctionRef, Vec<Arc<str>>);
-
-/// The chain of every instruction that ran.
-pub(super) struct Inlining {
-    chains: Vec<Chain>,
-    /// Where each stretch of instructions with one chain begins.
-    stretches: Vec<(CodeAddress, u32)>,
-}
-
-impl Inlining {
-    pub fn new(analysis: &Analysis<'_>, profile: &Profile) -> Self {
-        let (mut chains, mut stretches) = (Vec::<Chain>::new(), Vec::<(_, u32)>::new());
-        let mut ids = FxHashMap::default();
-        let frames = frames_at(analysis.symbols, profile.instructions.iter().map(|it| it.at));
-        for (instruction, frames) in profile.instructions.iter().zip(frames) {
-            let inlined = frames.into_iter().skip(1).map(|frame| frame.function).collect();
-            let chain = (profile.functions[instruction.function as usize].symbol, inlined);
-            if stretches.last().is_none_or(|last| chains[last.1 as usize] != chain) {
-                let id = *ids.entry(chain).or_insert_with_key(|chain| {
-                    chains.push(chain.clone());
-                    chains.len() as u32 - 1
-                });
-                stretches.push((instruction.at, id));
-            }
-        }
-        Self { chains, stretches }
-    }
-
-    /// The chain at an address that ran, and the addresses that share it.
-    fn at(&self, at: CodeAddress) -> Option<(u32, Range<CodeAddress>)> {
-        let next = self.stretches.partition_point(|stretch| stretch.0 <= at);
-        let (start, chain) = self.stretches[next.checked_sub(1)?];
-        let end =
-            self.stretches.get(next).map_or(CodeAddress { address: u64::MAX, ..at }, |it| it.0);
-        Some((chain, start..end))
-    }
-}
-
-/// A chain as labels: a part of [`Grower::labels`], with the function first.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Path {
-    start: u32,
-    end: u32,
-}
+use crate::{Analysis, Cost, ThreadGap};
 
 /// A frame's place in the tree.
 #[derive(Clone, Copy)]
@@ -104,12 +56,10 @@ const ROOT: Level =
 
 pub(super) struct Grower<'a, 'r> {
     pub tree: Tree,
+    pub gaps: Vec<ThreadGap>,
     analysis: &'a Analysis<'r>,
-    inlining: &'a Inlining,
-    functions: FxHashMap<FunctionRef, Label>,
-    labels: Vec<Label>,
-    /// By chain; empty until it is needed.
-    paths: Vec<Path>,
+    locator: Locator<'a, 'r>,
+    thread: ThreadId,
     /// Instructions, by where they lie.
     parts: Vec<(Path, u32)>,
     /// By run id, its part of `run_parts`.
@@ -124,14 +74,13 @@ pub(super) struct Grower<'a, 'r> {
 }
 
 impl<'a, 'r> Grower<'a, 'r> {
-    pub fn new(analysis: &'a Analysis<'r>, inlining: &'a Inlining) -> Self {
+    pub fn new(analysis: &'a Analysis<'r>, all: &'a OnceLock<AllFrames>) -> Self {
         Self {
             tree: Tree::default(),
+            gaps: Vec::new(),
             analysis,
-            inlining,
-            functions: FxHashMap::default(),
-            labels: Vec::new(),
-            paths: vec![Path::default(); inlining.chains.len()],
+            locator: Locator::new(analysis, all),
+            thread: ThreadId(0),
             parts: Vec::new(),
             runs: Vec::new(),
             run_parts: Vec::new(),
@@ -142,43 +91,26 @@ impl<'a, 'r> Grower<'a, 'r> {
         }
     }
 
-    fn label(&mut self, function: FunctionRef) -> Label {
-        let label = || self.tree.label(self.analysis.symbols.name(function).name.into(), false);
-        *self.functions.entry(function).or_insert_with(label)
-    }
-
-    fn path(&mut self, chain: u32) -> Path {
-        if self.paths[chain as usize] == Path::default() {
-            let (function, inlined) = &self.inlining.chains[chain as usize];
-            let (start, function) = (self.labels.len() as u32, self.label(*function));
-            self.labels.push(function);
-            self.labels.extend(inlined.iter().map(|name| self.tree.label(name.clone(), true)));
-            self.paths[chain as usize] = Path { start, end: self.labels.len() as u32 };
-        }
-        self.paths[chain as usize]
-    }
-
     /// The node of code that runs in the frame of `node`. A stub is another function than that.
     fn locate(&mut self, node: NodeId, path: Path) -> NodeId {
-        let labels = &self.labels[path.start as usize..path.end as usize];
+        let labels = self.locator.labels(path);
         let inlined = labels.strip_prefix(&[self.tree.label_of(node)]);
         self.tree.descend(node, inlined.unwrap_or(labels))
     }
 
-    fn learn_run(&mut self, run: &Run) {
-        let first = self.run_parts.len();
-        let mut stretch: Option<Range<CodeAddress>> = None;
-        for instruction in run.block.instructions().take(run.instructions as usize) {
-            if !stretch.as_ref().is_some_and(|stretch| stretch.contains(&instruction.at)) {
-                // Only code outside the scope is unknown, and its steps are never made.
-                let Some((chain, addresses)) = self.inlining.at(instruction.at) else { continue };
-                let path = self.path(chain);
-                self.run_parts.push((path, 0));
-                stretch = Some(addresses);
+    fn learn_runs(&mut self, runs: &[Run]) {
+        self.locator.look_up(runs.iter().flat_map(addresses), &mut self.tree);
+        for run in runs {
+            let first = self.run_parts.len();
+            for at in addresses(run) {
+                let path = self.locator.path_at(at, &mut self.tree);
+                match self.run_parts[first..].last_mut() {
+                    Some(part) if part.0 == path => part.1 += 1,
+                    _ => self.run_parts.push((path, 1)),
+                }
             }
-            self.run_parts.last_mut().expect("a stretch has begun").1 += 1;
+            self.runs.push(first as u32..self.run_parts.len() as u32);
         }
-        self.runs.push(first as u32..self.run_parts.len() as u32);
     }
 
     /// Tells the tree of a step's count.
@@ -194,22 +126,23 @@ impl<'a, 'r> Grower<'a, 'r> {
     #[inline(never)]
     fn enter(&mut self, frame: &Frame) -> Level {
         let index = frame.edge.0 as usize;
-        self.edges.resize(self.edges.len().max(index + 1), None);
+        if index >= self.edges.len() {
+            self.edges.resize(index + 1, None);
+        }
         let (site, callee) = match self.edges[index] {
             Some(known) => (known.site, known.callee),
             None => {
                 let site = self.analysis.edge(frame.edge).site;
-                // The call that leads into `--within` lies outside it.
-                let ran = site.and_then(|site| self.inlining.at(site));
-                let site = ran.map_or(Path::default(), |(chain, _)| self.path(chain));
-                (site, self.label(self.analysis.function(frame.function)))
+                let site = site.map(|site| self.locator.path_at(site, &mut self.tree));
+                let callee = self.analysis.function(frame.function);
+                (site.unwrap_or_default(), self.locator.label(callee, &mut self.tree))
             }
         };
         let (caller, is_nested) = (self.top, frame.is_nested());
         let base = match caller {
             Level { is_nested: true, base, .. } if is_nested => base,
             Level { node, function, .. } => {
-                let labels = &self.labels[site.start as usize..site.end as usize];
+                let labels = self.locator.labels(site);
                 self.tree.descend(node, labels.strip_prefix(&[function]).unwrap_or_default())
             }
         };
@@ -228,8 +161,13 @@ impl<'a, 'r> Grower<'a, 'r> {
     }
 }
 
+fn addresses(run: &Run) -> impl Iterator<Item = CodeAddress> {
+    run.block.instructions().take(run.instructions as usize).map(|instruction| instruction.at)
+}
+
 impl FrameObserver for Grower<'_, '_> {
-    fn switch(&mut self, _: ThreadId, frames: &[Frame], _: &Cost) {
+    fn switch(&mut self, thread: ThreadId, frames: &[Frame], _: &Cost) {
+        self.thread = thread;
         frames.iter().filter(|frame| frame.is_visible()).for_each(|frame| self.open(frame));
     }
 
@@ -254,7 +192,9 @@ impl Observer for Grower<'_, '_> {
     type Memo = StepMemo;
 
     fn learn(&mut self, step: &Step<'_>, steps: &Steps) -> StepMemo {
-        steps.runs()[self.runs.len()..].iter().for_each(|run| self.learn_run(run));
+        if self.runs.len() < steps.runs().len() {
+            self.learn_runs(&steps.runs()[self.runs.len()..]);
+        }
         let first = self.parts.len();
         for part in step.runs.iter().flat_map(|run| self.runs[run.0 as usize].clone()) {
             let (path, instructions) = self.run_parts[part as usize];
@@ -264,8 +204,8 @@ impl Observer for Grower<'_, '_> {
             }
         }
         let (function, instructions) = match self.parts[first..] {
-            [(path, instructions)] if path.end == path.start + 1 => {
-                (self.labels[path.start as usize], instructions)
+            [(path, instructions)] if self.locator.labels(path).len() == 1 => {
+                (self.locator.labels(path)[0], instructions)
             }
             _ => (Label::NONE, 0),
         };
@@ -284,6 +224,10 @@ impl Observer for Grower<'_, '_> {
             memo.node = self.top.node;
         }
         memo.count += 1;
+    }
+
+    fn event(&mut self, event: &Event, clock: &Cost) {
+        self.gaps.extend(ThreadGap::of(event, self.thread, clock));
     }
 
     fn end_piece(&mut self, _: &Cost, _: bool) {

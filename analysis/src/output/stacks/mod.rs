@@ -5,21 +5,24 @@
 //! function keeps its exact self and inclusive cost: `a;b;a;b;a;c` becomes `a;b;a;c`.
 
 mod grow;
+mod locate;
 mod tree;
 
 use std::hash::BuildHasher;
 use std::io::{self, Write};
+use std::sync::OnceLock;
 
 use inferno::flamegraph::color::{Color, PaletteMap};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
-use self::grow::{Grower, Inlining};
+use self::grow::Grower;
+use self::locate::AllFrames;
 use self::tree::Tree;
 use super::place::Overview;
 use crate::replay::Needs;
 use crate::symbols::shorten;
-use crate::{Analysis, Profile};
+use crate::{Analysis, Profile, ThreadGap};
 
 /// The format has no comments, so this frame lies below all others.
 const INCOMPLETE: &str = "[incomplete trace]";
@@ -31,15 +34,30 @@ const INLINED: &str = "_[i]";
 pub struct Stacks {
     tree: Tree,
     overview: Overview,
+    gaps: Vec<ThreadGap>,
 }
 
 impl Stacks {
-    /// Takes a pass of its own. `profile` needs no frames: it tells which code to look up.
-    pub fn new(analysis: &Analysis<'_>, profile: &Profile) -> Self {
-        let inlining = Inlining::new(analysis, profile);
-        let growers = analysis.replay_whole(&Needs::default(), || Grower::new(analysis, &inlining));
+    /// Decodes the recording. A profile of it, if there is one already, saves time on DWARF.
+    pub fn new(analysis: &Analysis<'_>, profile: Option<&Profile>) -> Self {
+        let all = profile.map(|profile| AllFrames::new(analysis, profile));
+        let all = all.map_or_else(OnceLock::new, OnceLock::from);
+        let mut growers = analysis.replay_whole(&Needs::default(), || Grower::new(analysis, &all));
+        let mut gaps: Vec<_> = growers.iter_mut().flat_map(|it| it.gaps.drain(..)).collect();
+        gaps.sort_by_cached_key(ThreadGap::order);
         let tree = growers.into_iter().map(|grower| grower.tree).reduce(Tree::merge);
-        Self { tree: tree.unwrap_or_default(), overview: Overview::new(analysis, profile) }
+        let tree = tree.unwrap_or_default();
+        Self { overview: Overview::of(analysis, tree.total(), &gaps), tree, gaps }
+    }
+
+    /// The gaps, by thread and clock.
+    pub fn gaps(&self) -> &[ThreadGap] {
+        &self.gaps
+    }
+
+    /// Whether nothing ran in the scope.
+    pub fn is_empty(&self) -> bool {
+        self.overview.instructions == 0
     }
 
     /// Writes a line for each stack: its frames between semicolons, then its own instructions.

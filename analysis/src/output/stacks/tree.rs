@@ -79,6 +79,10 @@ impl Tree {
         self.nodes[node.0 as usize].own += instructions;
     }
 
+    pub fn total(&self) -> u64 {
+        self.nodes.iter().map(|node| node.own).sum()
+    }
+
     pub fn merge(mut self, other: Self) -> Self {
         let labels: Vec<_> = other.names.into_iter().map(|it| self.label(it.0, it.1)).collect();
         let mut ids = vec![NodeId::ROOT];

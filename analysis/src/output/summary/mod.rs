@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::place::{Overview, Place};
 use crate::profile::{ControlFlow, FunctionGraph};
 use crate::source::frames_at;
-use crate::symbols::{InlineFrame, SourceLine};
+use crate::symbols::InlineFrame;
 use crate::{Analysis, Profile};
 
 /// How many loops and branches are listed.
@@ -172,9 +172,8 @@ fn inlined_functions(profile: &Profile, frames: &[Vec<InlineFrame>]) -> Vec<Inli
     }
     let mut calls: Vec<_> = by_call.into_iter().collect();
     calls.sort_unstable_by_key(|&(call, cost)| (call.0, Reverse(cost), call));
-    let sum = |calls: &[_]| {
-        let ((name, caller, line), _): ((&Arc<str>, &Arc<str>, &Option<SourceLine>), u64) =
-            calls[0];
+    let functions = calls.chunk_by(|a, b| a.0.0 == b.0.0).map(|calls| {
+        let ((name, caller, line), _) = calls[0];
         let (file, line) = line.clone().map(|line| (line.file, line.line)).unzip();
         InlinedCost {
             name: name.clone(),
@@ -182,8 +181,8 @@ fn inlined_functions(profile: &Profile, frames: &[Vec<InlineFrame>]) -> Vec<Inli
             call_sites: calls.len(),
             hottest_call: InlinedCall { caller: caller.clone(), file, line },
         }
-    };
-    let mut functions: Vec<_> = calls.chunk_by(|a, b| a.0.0 == b.0.0).map(sum).collect();
+    });
+    let mut functions: Vec<_> = functions.collect();
     functions.sort_by_key(|function| Reverse(function.self_instructions));
     functions
 }

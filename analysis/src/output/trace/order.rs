@@ -65,7 +65,7 @@ impl Joiner {
     }
 
     pub fn into_gaps(mut self) -> Vec<ThreadGap> {
-        self.gaps.sort_by_key(|gap| (gap.thread, gap.clock));
+        self.gaps.sort_by_cached_key(ThreadGap::order);
         self.gaps
     }
 }
