@@ -13,7 +13,7 @@ FUNCTION void jumper(int odd) {
 // stack: 1 main conditional direct
 void conditional(int taken);
 __asm__(".text; .type conditional, @function\n"
-        "conditional: test %edi, %edi; jnz direct; ret\n"
+        "conditional: .cfi_startproc; test %edi, %edi; jnz direct; ret; .cfi_endproc\n"
         ".size conditional, . - conditional");
 
 // A loop of tail calls reuses its frames.
@@ -22,9 +22,9 @@ __asm__(".text; .type conditional, @function\n"
 // stack: 1 main ping pong ping direct
 void ping(int rounds);
 __asm__(".text; .type ping, @function; .type pong, @function\n"
-        "ping: test %edi, %edi; jz direct; jmp pong\n"
+        "ping: .cfi_startproc; test %edi, %edi; jz direct; jmp pong; .cfi_endproc\n"
         ".size ping, . - ping\n"
-        "pong: dec %edi; jmp ping\n"
+        "pong: .cfi_startproc; dec %edi; jmp ping; .cfi_endproc\n"
         ".size pong, . - pong");
 
 // GCC moves the unlikely branch to `with_cold_part.cold`.

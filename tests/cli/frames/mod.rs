@@ -1,21 +1,21 @@
 //! Call stacks of programs whose right answer is known by construction.
 
+mod callgrind;
+mod programs;
 mod stacks;
 
-use crate::support::{Run, Scratch, testdata};
+use std::collections::HashMap;
+
+use crate::support::Scratch;
+use programs::{build, source};
 use stacks::{Frames, frames_of};
 
-/// Builds a program of `testdata/programs/frames`, records it and checks its frames.
-fn check(source: &str, compiler: &str) -> Frames {
-    let scratch = Scratch::new();
-    let source = testdata("programs/frames").join(source);
-    let mut words = compiler.split_whitespace();
-    let mut build = scratch.command(words.next().unwrap());
-    Run::of(build.args(words).args(["-o", "program"]).arg(&source)).success();
+fn record(scratch: &Scratch) {
     scratch.ptprof(&["record", "--backend", "software", "./program"]).success();
-    let frames = frames_of(&scratch.path("ptprof.data"));
-    frames.check(&source, &format!("{} built by {compiler}", source.display()));
-    frames
+}
+
+fn check(name: &str, compiler: &str) -> Frames {
+    programs::check(name, compiler, "software")
 }
 
 /// One test with `cc`, and one with each compiler at each level.
@@ -97,4 +97,51 @@ fn patched_xray_sleds() {
     for level in ["-O0", "-O2"] {
         check("xray.c", &format!("clang++ -xc -fxray-instrument {level}"));
     }
+}
+
+#[test]
+#[ignore = "needs gcc, g++, clang and a static C library"]
+fn stripped_programs() {
+    for (name, compiler) in [
+        ("tail_calls.c", "gcc -O2"),
+        ("stubs.c", "gcc -O2 -static"),
+        ("stubs.c", "clang -O2 -mretpoline"),
+        ("signals.c", "gcc -O2 -static"),
+        ("fibers.c", "gcc -O2 -static"),
+        ("longjmp.c", "gcc -O2"),
+        ("exceptions.cpp", "g++ -O2 -static"),
+    ] {
+        let scratch = build(name, compiler);
+        let symbols =
+            scratch.run("nm", &["--demangle", "--defined-only", "program"]).success().stdout;
+        let names = symbols.lines().map(|line| {
+            let address = line[..16].trim_start_matches('0');
+            (format!("program+0x{address}"), line[19..].to_owned())
+        });
+        scratch.run("strip", &["program"]).success();
+        record(&scratch);
+        let frames = frames_of(&scratch.path("ptprof.data"), &names.collect());
+        frames.check(&source(name), &format!("{name} built by {compiler}"));
+    }
+}
+
+#[test]
+fn outer_frames_come_back_after_a_gap() {
+    let scratch = build("long_loop.c", "cc -O2");
+    record(&scratch);
+    let path = scratch.path("ptprof.data");
+    frames_of(&path, &HashMap::new()).check(&source("long_loop.c"), "the whole trace");
+
+    let mut bytes = std::fs::read(&path).unwrap();
+    let psb = [0x02, 0x82].repeat(8);
+    let psbs: Vec<_> = (0..bytes.len()).filter(|&at| bytes[at..].starts_with(&psb)).collect();
+    // No packet begins with these bytes.
+    bytes[psbs[psbs.len() / 2] + 5000..][..32].copy_from_slice(&[0x02, 0xff].repeat(16));
+    std::fs::write(&path, bytes).unwrap();
+
+    let frames = frames_of(&path, &HashMap::new());
+    let stacks: Vec<_> = frames.stacks.keys().collect();
+    assert_eq!(stacks, ["main outer inner*3"]);
+    assert!((500_000..1_000_000).contains(&frames.calls["mark"]));
+    assert_eq!((frames.calls["outer"], frames.calls["inner"]), (1, 3));
 }

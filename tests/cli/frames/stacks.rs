@@ -24,6 +24,7 @@ pub struct Frames {
 
 struct Collector<'a, 'r> {
     analysis: &'a Analysis<'r>,
+    stripped_names: &'a HashMap<String, String>,
     names: HashMap<FunctionKey, String>,
     frames: Frames,
 }
@@ -32,6 +33,7 @@ impl Collector<'_, '_> {
     fn name(&mut self, frame: &Frame) -> &String {
         self.names.entry(frame.function).or_insert_with(|| {
             let name = self.analysis.symbols.name(self.analysis.function(frame.function)).key;
+            let name = self.stripped_names.get(&name).unwrap_or(&name);
             name.split('(').next().unwrap().replace(' ', "_")
         })
     }
@@ -72,14 +74,19 @@ impl Observer for Collector<'_, '_> {
 }
 
 /// The frames of a recording, which must be the same however the work is divided.
-pub fn frames_of(recording: &Path) -> Frames {
+/// `stripped_names` gives names to functions such as `program+0x1234`.
+pub fn frames_of(recording: &Path, stripped_names: &HashMap<String, String>) -> Frames {
     let recording = Recording::open(recording, &OpenOptions::default()).unwrap();
     let symbols = Symbols::new(&recording, &SymbolOptions { symfs: None, debuginfod: None });
     let replay = |jobs: usize, needs: Needs| {
         let mut analysis = Analysis::new(&recording, &symbols);
         analysis.jobs = jobs.try_into().unwrap();
-        let collect =
-            || Collector { analysis: &analysis, names: HashMap::new(), frames: Frames::default() };
+        let collect = || Collector {
+            analysis: &analysis,
+            stripped_names,
+            names: HashMap::new(),
+            frames: Frames::default(),
+        };
         let mut sum = Frames::default();
         for Collector { frames, .. } in analysis.replay_whole(&needs, collect) {
             frames

@@ -27,12 +27,14 @@ pub(super) struct Call {
     pub depth: u32,
     pub start: u64,
     pub end: u64,
+    pub is_resumed: bool,
 }
 
 impl Call {
     #[inline(always)]
     pub fn new(shape: Shape, frame: &Frame, end: u64) -> Self {
-        Self { shape, edge: frame.edge, depth: frame.depth(), start: frame.start.instructions, end }
+        let (start, is_resumed) = (frame.start.instructions, frame.is_resumed());
+        Self { shape, edge: frame.edge, depth: frame.depth(), start, end, is_resumed }
     }
 
     #[inline(always)]
@@ -131,6 +133,9 @@ impl CallTexts {
                 out.extend_from_slice(&edge.words[..edge.name_length]);
             }
             _ => out.extend_from_slice(&edge.words),
+        }
+        if call.is_resumed && call.shape != Shape::Close {
+            out.extend_from_slice(b" (resumed)");
         }
         if call.shape == Shape::Open {
             out.extend_from_slice(b" {");
