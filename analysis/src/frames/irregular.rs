@@ -126,6 +126,9 @@ impl Machine<'_, '_> {
         } else if to.spot.is_entry {
             // `push`, then `ret`, is a jump.
             self.enter_unseen(to.spot.function, clock, observer);
+        } else if self.lookup.symbols.is_generated(to.code.object) {
+            // A JIT compiler has pointed the return address at a new version of the caller.
+            self.close_above((call - 1).max(1), clock, observer);
         } else {
             self.unwind(to, clock, observer);
         }

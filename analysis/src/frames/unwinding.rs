@@ -18,8 +18,17 @@ impl Machine<'_, '_> {
         }
     }
 
+    /// The newest frame that is running the function around `to`. It may have begun in another:
+    /// a JIT compiler moves a frame from its interpreter into compiled code by a jump.
     pub(super) fn newest_frame_in(&self, to: Landing) -> Option<usize> {
-        self.stack.frames.iter().rposition(|frame| frame.function == to.spot.function)
+        let part = self.lookup.symbols.function_at(to.code).range;
+        let bias = to.address.wrapping_sub(to.code.address);
+        let frames = &self.stack.frames;
+        (1..frames.len()).rfind(|&index| {
+            let callee = frames.get(index + 1).filter(|callee| callee.link == Link::Call);
+            frames[index].function == to.spot.function
+                || callee.is_some_and(|it| part.contains(&it.return_address.wrapping_sub(bias)))
+        })
     }
 
     /// The index of the frame that is waiting to go on at exactly this address: at a landing pad,

@@ -105,6 +105,10 @@ impl<'r> Symbols<'r> {
         self.recording.objects()[object.0 as usize].base
     }
 
+    pub(crate) fn is_generated(&self, object: ObjectId) -> bool {
+        matches!(self.recording.objects()[object.0 as usize].kind, ObjectKind::Generated { .. })
+    }
+
     fn image(&self, object: ObjectId) -> &Image<'r> {
         let index = self.base_object(object).0 as usize;
         self.images[index].get_or_init(|| {

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use crate::support::{PTPROF, Run, Scratch};
 
-/// How often each instruction in `object` called or tail-called into that same object, from a
-/// Callgrind file whose positions are `instr line`.
-fn calls_within(object: &str, file: &str) -> BTreeMap<u64, u64> {
+/// How often each instruction in `object` made a call or tail call, from a Callgrind file whose
+/// positions are `instr line`.
+fn calls_from(object: &str, file: &str) -> BTreeMap<u64, u64> {
     let mut objects = HashMap::new();
     let mut is_wanted = |name: &str| {
         let (id, path) = name.split_once(' ').unwrap_or((name, ""));
@@ -18,17 +18,13 @@ fn calls_within(object: &str, file: &str) -> BTreeMap<u64, u64> {
         None => last.wrapping_add_signed(word.parse().unwrap()),
     };
     let mut calls = BTreeMap::new();
-    let (mut address, mut is_inside, mut is_callee_inside, mut call) = (0, false, None, None);
+    let (mut address, mut is_inside, mut call) = (0, false, None);
     for line in file.lines() {
         let mut words = line.split(['=', ' ']);
         match words.next().unwrap() {
             "ob" => is_inside = is_wanted(&line[3..]),
-            "cob" => is_callee_inside = Some(is_wanted(&line[4..])),
-            "calls" => {
-                let count: u64 = words.next().unwrap().parse().unwrap();
-                let is_within = is_callee_inside.take().unwrap_or(true) && is_inside;
-                call = is_within.then_some(count);
-            }
+            "cob" => _ = is_wanted(&line[4..]),
+            "calls" if is_inside => call = words.next().map(|count| count.parse::<u64>().unwrap()),
             word if word.starts_with(['0', '+', '-', '*']) => {
                 address = position(address, word);
                 if let Some(count) = call.take() {
@@ -52,8 +48,8 @@ fn compare(object: &str, command: &[&str]) {
     run(PTPROF, &["record", "--backend", "software", "--"]);
     scratch.ptprof(&["report", "--callgrind", "-o", "ours"]).success();
     let read = |name| std::fs::read_to_string(scratch.path(name)).unwrap();
-    let theirs = calls_within(object, &read("theirs"));
-    let mut ours = calls_within(object, &read("ours"));
+    let mut theirs = calls_from(object, &read("theirs"));
+    let mut ours = calls_from(object, &read("ours"));
     assert!(theirs.len() > 40, "{object}: {theirs:x?}");
 
     // Callgrind knows a function only by its symbol, so it misses tail calls to the others.
@@ -67,6 +63,9 @@ fn compare(object: &str, command: &[&str]) {
         _ => false,
     };
     ours.retain(|site, _| theirs.contains_key(site) || !is_jump(*site));
+    // To Callgrind, a short jump back to the function's own entry is a call.
+    let loops = |site: u64| matches!(bytes[site as usize..], [0xeb, 0x80..=0xff, ..]);
+    theirs.retain(|site, _| ours.contains_key(site) || !loops(*site));
     let sites = ours.keys().chain(theirs.keys());
     let counts = sites.map(|site| (site, ours.get(site), theirs.get(site)));
     let differences: Vec<_> = counts.filter(|(_, ours, theirs)| ours != theirs).collect();
@@ -78,7 +77,7 @@ fn compare(object: &str, command: &[&str]) {
 #[ignore = "needs valgrind, sqlite3 and xz"]
 fn call_counts_equal_callgrinds() {
     compare("bin/sort", &["sort", "--parallel=1", "-S10M", "-n", "input"]);
-    compare("bin/gzip", &["gzip", "-c", "input"]);
+    compare("bin/sed", &["sed", "s/1.2/x/", "input"]);
     compare("liblzma", &["xz", "-T1", "-c", "input"]);
     let query = "create table t(n); with recursive c(n) as (select 1 union all select n + 1 from c \
                  where n < 3000) insert into t select n * 7919 % 1009 from c; \

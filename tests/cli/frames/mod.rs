@@ -145,3 +145,12 @@ fn outer_frames_come_back_after_a_gap() {
     assert!((500_000..1_000_000).contains(&frames.calls["mark"]));
     assert_eq!((frames.calls["outer"], frames.calls["inner"]), (1, 3));
 }
+
+#[test]
+fn generated_code_is_named_and_may_move_a_frame() {
+    let scratch = build("generated.c", "cc -O2");
+    let map = scratch.ptprof(&["record", "--backend", "software", "./program"]).success().stdout;
+    // The names must come from the recording.
+    std::fs::remove_file(map).unwrap();
+    frames_of(&scratch.path("ptprof.data"), &HashMap::new()).check(&source("generated.c"), "");
+}
