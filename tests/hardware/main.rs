@@ -9,6 +9,7 @@
 //! The programs are small, because CI runs these tests under an emulator.
 
 mod checks;
+mod frames;
 mod losses;
 mod perf_files;
 mod privileged;

@@ -50,19 +50,16 @@ FUNCTION void guard(void) {
 }
 
 // A timer strikes anywhere, also between a call and its callee.
-// calls: 20 counted_tick
-FUNCTION void counted_tick(void) { ticks++; }
-FUNCTION void tick(int signal) {
-    if (ticks < 20) counted_tick();
-}
+// calls: 20 tick
+FUNCTION void tick(int signal) { ticks++; }
 FUNCTION void busy(void) { marks++; }
 
 // stack: 1 main spin
 FUNCTION void spin(void) {
-    struct itimerval often = {{0, 500}, {0, 500}}, off = {0};
-    setitimer(ITIMER_REAL, &often, 0);
-    while (ticks < 20) busy();
-    setitimer(ITIMER_REAL, &off, 0);
+    for (int round = 0; round < 20; round++) {
+        setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = 500}, 0);
+        while (ticks == round) busy();
+    }
     mark();
 }
 

@@ -1,21 +1,38 @@
 //! Call stacks of programs whose right answer is known by construction.
 
 mod callgrind;
-mod programs;
 mod stacks;
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 
-use crate::support::Scratch;
-use programs::{build, source};
+use crate::support::{Run, Scratch, testdata};
 use stacks::{Frames, frames_of};
+
+fn source(name: &str) -> PathBuf {
+    testdata("programs/frames").join(name)
+}
+
+/// Makes `program` in a new scratch folder.
+fn build(name: &str, compiler: &str) -> Scratch {
+    let scratch = Scratch::new();
+    let mut words = compiler.split_whitespace();
+    let mut command = scratch.command(words.next().unwrap());
+    Run::of(command.args(words).args(["-o", "program"]).arg(source(name))).success();
+    scratch
+}
 
 fn record(scratch: &Scratch) {
     scratch.ptprof(&["record", "--backend", "software", "./program"]).success();
 }
 
+/// Asserts that the program's frames are those that its source lists.
 fn check(name: &str, compiler: &str) -> Frames {
-    programs::check(name, compiler, "software")
+    let scratch = build(name, compiler);
+    record(&scratch);
+    let frames = frames_of(&scratch.path("ptprof.data"), &HashMap::new());
+    frames.check(&source(name), &format!("{name} built by {compiler}"));
+    frames
 }
 
 /// One test with `cc`, and one with each compiler at each level.
