@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -83,6 +84,10 @@ pub struct RecordOptions {
     command: Vec<OsString>,
 }
 
+/// The meter shares the terminal with the program, so it is drawn only when the file has grown
+/// by this much. An interactive program that waits for input is then left alone.
+const METER_STEP: u64 = 32 << 20;
+
 const HARDWARE: &str = "Recording with Intel PT only";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -123,8 +128,13 @@ impl RecordOptions {
             None => Target::Command(self.command),
         };
         let meter = Meter::new("recording", None);
+        let shown = AtomicU64::new(0);
         let show = |progress: Progress| match progress {
-            Progress::Size(size) => meter.set(size),
+            Progress::Size(size) if size >= shown.load(Relaxed) + METER_STEP => {
+                shown.store(size, Relaxed);
+                meter.set(size);
+            }
+            Progress::Size(_) => {}
             Progress::Notice(notice) => meter.say(notice),
         };
         let outcome = ptprof_recorder::record(

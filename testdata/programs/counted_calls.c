@@ -22,7 +22,7 @@ __attribute__((noipa)) void outer(unsigned round) {
     state++;
 }
 
-__attribute__((noipa)) void crash(void) { *(volatile int *)0 = 1; }
+__attribute__((noipa)) void crash(void) { *(volatile int *)0 = state; }
 
 int main(int argc, char **argv) {
     unsigned rounds = argc > 1 ? atoi(argv[1]) : 1000;

@@ -150,6 +150,19 @@ fn a_write_error_is_an_error_and_leaves_a_usable_file() {
 }
 
 #[test]
+#[ignore = "needs root, to mount a small disk"]
+fn tracing_stops_before_the_disk_is_full() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("counted_calls.c", &[]);
+    let script = "mkdir disk && mount -t tmpfs -o size=8M none disk &&
+                  \"$0\" record -o disk/file \"$1\" 3000000 && cp disk/file ptprof.data";
+    let run = scratch.run("unshare", &["--mount", "sh", "-c", script, PTPROF, &program]).success();
+    assert!(run.stderr.contains("incomplete: the disk is nearly full"), "{}", run.stderr);
+    assert!((7 << 20..15 << 19).contains(&scratch.path("ptprof.data").metadata().unwrap().len()));
+    assert!(trace_size(&open(&scratch, "ptprof.data")) > 1 << 20);
+}
+
+#[test]
 fn a_killed_recorder_leaves_a_usable_file() {
     let scratch = Scratch::new();
     let program = scratch.compile("counted_calls.c", &[]);

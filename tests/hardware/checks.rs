@@ -55,6 +55,15 @@ impl Scratch {
         self.calls_with(&[])
     }
 
+    /// Waits until a recording that is still being written shows this many calls.
+    #[track_caller]
+    pub fn wait_for_calls(&self, function: &str, count: u64) {
+        wait_until("the calls are in the file", || {
+            self.ptprof(&["trace", "--last", "1"]).status == Some(0)
+                && self.calls().get(function) >= Some(&count)
+        });
+    }
+
     /// Asserts a trace without gaps that has these calls.
     #[track_caller]
     pub fn assert_calls(&self, expected: &[(&str, u64)]) {
@@ -74,12 +83,13 @@ impl Scratch {
         packets.split_whitespace().any(|word| word.eq_ignore_ascii_case(name))
     }
 
-    /// The lines that `perf script` prints for each instruction. It reads pipe format only from
-    /// a pipe.
+    /// The lines that `perf script` prints for each instruction. Samples of software events are
+    /// left out. perf reads pipe format only from a pipe.
     pub fn perf_instructions(&self, fields: &str) -> String {
         let is_pipe_format = fs::read(self.path(FILE)).unwrap()[8] == 16;
         let input = if is_pipe_format { "-" } else { FILE };
-        let script = format!("cat {FILE} | perf script -i {input} --itrace=i1i --ns -F {fields}");
+        let script =
+            format!("cat {FILE} | perf script -i {input} --itrace=i1i --ns -F hw:{fields} -F sw:");
         self.run("sh", &["-c", &script]).success().stdout
     }
 

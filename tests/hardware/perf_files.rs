@@ -98,12 +98,10 @@ fn snapshots_that_overlap() {
     // Small PSB periods, as perf joins snapshots at a PSB.
     perf.args(["-e", "intel_pt/psb_period=0/u", "-S", "-m", "64,64", &SERVER.path()]);
     let mut server = Server::start(&mut perf);
-    let size = || scratch.path(FILE).metadata().unwrap().len();
-    for _ in 0..3 {
+    for number in 1..=3 {
         server.request();
-        let before = size();
         send_signal("USR2", server.pid().into());
-        wait_until("the snapshot is written", || size() > before + 16_000);
+        scratch.wait_for_calls("in_new_thread", number * 70);
     }
     server.stop();
     // Each snapshot repeats the earlier ones, and no call is counted twice.

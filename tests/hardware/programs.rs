@@ -17,7 +17,7 @@ pub const CALLS_DYNAMIC: Program = Program("counted_calls.c", &[]);
 pub const FAMILY: Program = Program("threads_fork_exec.c", &["-static"]);
 pub const FAMILY_DYNAMIC: Program = Program("threads_fork_exec.c", &[]);
 pub const NARROW: Program = Program("bare_32_bit.c", &["-m32", "-nostdlib", "-static"]);
-pub const SERVER: Program = Program("calls_on_request.c", &[]);
+pub const SERVER: Program = Program("calls_on_request.c", &["-static"]);
 pub const GENERATOR: Program = Program("code_without_file.c", &["-static"]);
 pub const STALLED_DISK: Program = Program("stalled_disk.c", &["-shared", "-fPIC"]);
 /// These list the stacks that they must give.

@@ -49,10 +49,13 @@ fn a_filter_traces_only_its_function() {
 #[ignore = "needs Intel PT"]
 fn a_filter_may_name_a_file_with_a_space() {
     let scratch = Scratch::new();
-    fs::copy(CALLS.path(), scratch.path("a b")).unwrap();
+    // Not in /tmp, which may be an overlay.
+    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+    let program = format!("{}/a b", folder.path().display());
+    fs::copy(CALLS.path(), &program).unwrap();
     let filtered =
-        |filters: &[&str]| scratch.ptprof(&[&["record"], filters, &["./a b", "10"]].concat());
-    filtered(&["--filter=inner@a b", "--filter=outer"]).success();
+        |filters: &[&str]| scratch.ptprof(&[&["record"], filters, &[&program, "10"]].concat());
+    filtered(&[&format!("--filter=inner@{program}"), "--filter=outer"]).success();
     assert_eq!(scratch.functions(), ["inner", "outer"]);
     filtered(&["--filter=nonesuch"]).fails(125, "no such symbol");
     filtered(&["--filter=main"; 9]).fails(125, "need 9 address ranges");
@@ -82,10 +85,7 @@ fn each_sigusr2_saves_a_snapshot() {
         wait_until("the snapshot is taken", || {
             fs::read_to_string(scratch.path("log")).unwrap().contains(&format!("snapshot {number}"))
         });
-        // Each is readable while the recorder runs on.
-        wait_until("the snapshot is written", || {
-            scratch.calls().get("in_new_thread").is_some_and(|&calls| calls >= 70)
-        });
+        scratch.wait_for_calls("in_new_thread", 70);
     }
     server.stop();
     // Tracing pauses for a snapshot, and what follows is usable only from a PSB on.

@@ -157,6 +157,9 @@ impl ChangedCode {
     pub fn advance(&mut self, now_ns: u64) {
         self.accept_copies(|_| true);
         for copy in &mut self.copies {
+            if procfs::Stat::of(copy.tid).is_none_or(|thread| thread.is_exiting) {
+                copy.tid = copy.pid;
+            }
             let range = copy.mapping.range();
             if copy.is_needed || procfs::has_private_pages(copy.tid, range.clone()) {
                 let bytes = procfs::read_memory(copy.tid, range).ok();

@@ -1,9 +1,11 @@
 //! perf events and their rings, behind a safe interface.
 
+use std::cell::Cell;
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::mem::offset_of;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 use std::time::Duration;
@@ -64,27 +66,56 @@ pub(super) fn wait<'a>(events: impl Iterator<Item = &'a Event>, timeout: Duratio
 }
 
 /// A control page and a ring of records.
-pub(super) struct RecordRing(MmapRaw);
+pub(super) struct RecordRing {
+    map: MmapRaw,
+    was_full: Cell<bool>,
+}
 
 impl RecordRing {
     /// `size` is a power of two, of at least a page.
     pub fn map(event: &Event, size: u64) -> io::Result<Self> {
-        MmapOptions::new().len((PAGE_SIZE + size) as usize).map_raw(&event.0).map(RecordRing)
+        let map = MmapOptions::new().len((PAGE_SIZE + size) as usize).map_raw(&event.0)?;
+        Ok(RecordRing { map, was_full: Cell::new(false) })
+    }
+
+    fn size(&self) -> u64 {
+        self.map.len() as u64 - PAGE_SIZE
+    }
+
+    /// The positions of the records that wait.
+    fn waiting(&self) -> Range<u64> {
+        let read = |offset| self.word(offset).load(Ordering::Acquire);
+        read(offset_of!(perf_event_mmap_page, data_tail))
+            ..read(offset_of!(perf_event_mmap_page, data_head))
+    }
+
+    /// Whether it is more than half full.
+    pub fn is_crowded(&self) -> bool {
+        let waiting = self.waiting();
+        waiting.end - waiting.start > self.size() / 2
+    }
+
+    /// Whether records may have been dropped after the last one that was drained. The kernel
+    /// reports a loss only together with the next record.
+    pub fn may_have_dropped(&self) -> bool {
+        self.was_full.get()
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {
         // SAFETY: callers pass the offset of a `u64` of the control page, which lives as long as
         // `self`, and which the kernel accesses a word at a time.
-        unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().add(offset).cast()) }
+        unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().add(offset).cast()) }
     }
 
     /// Appends every record that is waiting, and frees their room.
     pub fn drain_into(&self, records: &mut Vec<u8>) {
-        let head = self.word(offset_of!(perf_event_mmap_page, data_head)).load(Ordering::Acquire);
-        let tail = self.word(offset_of!(perf_event_mmap_page, data_tail));
-        let start = tail.load(Ordering::Relaxed);
-        copy_ring(&self.0, PAGE_SIZE as usize, start, head - start, records);
-        tail.store(head, Ordering::SeqCst);
+        const LARGEST_RECORD: u64 = libc::PATH_MAX as u64 + 128;
+        let Range { start, end } = self.waiting();
+        if start != end {
+            self.was_full.set(end - start + LARGEST_RECORD > self.size());
+            copy_ring(&self.map, PAGE_SIZE as usize, start, end - start, records);
+            self.word(offset_of!(perf_event_mmap_page, data_tail)).store(end, Ordering::SeqCst);
+        }
     }
 
     /// How the kernel's timestamps follow from the TSC, if they do.
@@ -93,7 +124,7 @@ impl RecordRing {
         // SAFETY: as in `word`, for a `u32`.
         let lock = unsafe {
             let offset = offset_of!(perf_event_mmap_page, lock);
-            AtomicU32::from_ptr(self.0.as_mut_ptr().add(offset).cast())
+            AtomicU32::from_ptr(self.map.as_mut_ptr().add(offset).cast())
         };
         let read = |offset| self.word(offset).load(Ordering::Acquire);
         loop {
@@ -126,7 +157,7 @@ impl TraceRing {
         size: u64,
         overwrites: bool,
     ) -> io::Result<Self> {
-        let offset = records.0.len() as u64;
+        let offset = records.map.len() as u64;
         records.word(offset_of!(perf_event_mmap_page, aux_offset)).store(offset, Ordering::SeqCst);
         records.word(offset_of!(perf_event_mmap_page, aux_size)).store(size, Ordering::SeqCst);
         let mut options = MmapOptions::new();

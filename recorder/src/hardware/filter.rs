@@ -55,6 +55,12 @@ impl Filters {
             if ranges.is_empty() {
                 return Err(refusal(&"it has no such symbol"));
             }
+            if is_on_overlay(&file) {
+                return Err(Error::Refused(format!(
+                    "--filter cannot be trusted for {path:?}, as Linux may ignore filters on an \
+                     overlay file system: copy it to a volume or to /dev/shm"
+                )));
+            }
             let descriptor = format!("/proc/self/fd/{}", file.as_raw_fd());
             let real_path = std::fs::read_link(&descriptor).unwrap_or(path);
             for (offset, size) in ranges {
@@ -99,6 +105,16 @@ fn ranges_of(elf: &object::File, function: &str, demangle: fn(&str) -> String) -
     ranges.sort_unstable();
     ranges.dedup();
     ranges
+}
+
+/// There Linux 6.1 compares the filter's inode with that of the layer below, and traces nothing.
+fn is_on_overlay(file: &File) -> bool {
+    // SAFETY: all zeros is a valid `statfs`, which the call fills in.
+    unsafe {
+        let mut disk: libc::statfs = std::mem::zeroed();
+        libc::fstatfs(file.as_raw_fd(), &mut disk) == 0
+            && disk.f_type == libc::OVERLAYFS_SUPER_MAGIC
+    }
 }
 
 /// The file that `execvp` will choose.

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use super::backlog::Backlog;
 use super::changes::Changes;
+use super::event::RecordRing;
 use super::problem::raise_lock_limit;
 use super::program::Program;
 use super::stream::Stream;
-use super::tracer::{AMPLE_BUFFER, Tracer};
+use super::tracer::{AMPLE_BUFFER, Cpu, Tracer};
 use crate::options::{HardwareOptions, Progress};
 use crate::signals::Shield;
 use crate::writer::{Room, Writer};
@@ -151,11 +152,12 @@ impl<'a> Session<'a> {
     fn drain(&mut self, is_last: bool) -> io::Result<()> {
         // Heads first: the mappings that those packets need are then written before them.
         let heads = Vec::from_iter(self.tracer.cpus.iter().map(|cpu| cpu.trace.head()));
-        self.changes.drain(&self.tracer, &self.backlog);
-        let is_crowded = !self.options.snapshot
-            && (self.streams.iter().zip(&heads))
-                .any(|(stream, &head)| stream.waiting(head) > self.tracer.buffer_size() / 2);
+        let mut waiting =
+            self.streams.iter().zip(&heads).map(|(stream, &head)| stream.waiting(head));
+        let is_crowded = waiting.any(|bytes| bytes > self.tracer.buffer_size() / 2)
+            || self.tracer.cpus.iter().flat_map(Cpu::record_rings).any(RecordRing::is_crowded);
         self.throttle(is_crowded, is_last);
+        self.changes.drain(&self.tracer, &self.backlog);
         // Memory is bounded also when the program cannot be paused.
         let is_writer_behind = !is_last && self.backlog.size() > 4 * self.pause_size;
         self.was_writer_behind |= is_writer_behind;
@@ -189,9 +191,13 @@ impl<'a> Session<'a> {
 
     fn incompleteness(&self, has_left_children: bool) -> Option<String> {
         let losses: u64 = self.streams.iter().map(|stream| stream.losses).sum();
+        let mut rings = self.tracer.cpus.iter().flat_map(Cpu::record_rings);
         if self.options.snapshot && (losses > 0 || self.snapshots > 1) {
             Some("--snapshot keeps only the last stretch".into())
-        } else if losses > 0 || self.changes.has_lost_records {
+        } else if losses > 0
+            || self.changes.has_lost_records
+            || rings.any(RecordRing::may_have_dropped)
+        {
             let kib = (4 * self.tracer.buffer_size()).max(AMPLE_BUFFER) >> 10;
             let fix = if self.was_writer_behind {
                 "the disk was too slow; write to a faster one, or raise --buffer-size".into()

@@ -156,6 +156,10 @@ impl Cpu {
         Ok(Cpu { number, trace, changes, events: vec![events], live: 0 })
     }
 
+    pub fn record_rings(&self) -> [&RecordRing; 2] {
+        [&self.trace.records, &self.changes]
+    }
+
     /// Disabling also publishes the packets that the processor still held.
     pub fn set_enabled(&self, is_enabled: bool) -> io::Result<()> {
         self.events[self.live..].iter().try_for_each(|events| events.trace.set_enabled(is_enabled))

@@ -30,6 +30,9 @@ impl RecordingFile {
         if fs::metadata(&path).is_ok_and(|metadata| !metadata.is_file()) {
             return Err(io::Error::other("it is not a regular file"));
         }
+        if previous(&path).is_dir() {
+            return Err(io::Error::other("a folder has its name with .old appended"));
+        }
         let folder = path.parent().unwrap_or(Path::new("/"));
         let temporary = tempfile::Builder::new().prefix(".ptprof-").tempfile_in(folder);
         // tempfile's message would name the temporary file.
@@ -46,9 +49,7 @@ impl RecordingFile {
     /// Moves the previous recording to `FILE.old` and takes its name, once.
     pub fn install(&mut self) -> io::Result<()> {
         let Some(temporary) = self.temporary.take() else { return Ok(()) };
-        let mut old = self.path.clone().into_os_string();
-        old.push(".old");
-        match fs::rename(&self.path, old) {
+        match fs::rename(&self.path, previous(&self.path)) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
             _ => Ok(temporary.persist(&self.path)?),
         }
@@ -97,4 +98,11 @@ impl RecordingFile {
         // SAFETY: the descriptor is owned, and not used again.
         checked(unsafe { libc::close(self.file.into_raw_fd()) }).map(drop)
     }
+}
+
+/// Where the previous recording is kept.
+fn previous(path: &Path) -> PathBuf {
+    let mut old = path.as_os_str().to_owned();
+    old.push(".old");
+    old.into()
 }

@@ -135,30 +135,31 @@ fn vdso(tid: u32, mapping: &Mapping, is_64_bit: bool) -> Option<Vec<u8>> {
     image.ok().filter(|image| image.starts_with(&object::elf::ELFMAG))
 }
 
-/// Opens the mapped file itself, also if it is deleted or in another mount namespace.
+/// Opens the mapped file itself, also if it is deleted, renamed or in another mount namespace.
 pub(crate) fn open_mapped(tid: u32, mapping: &Mapping) -> Option<File> {
-    let process = PathBuf::from(format!("/proc/{tid}"));
-    let range = mapping.range();
-    let named = [
-        procfs::seen_from(tid, &mapping.path),
-        mapping.path.clone(),
-        process.join("exe"),
-        process.join(format!("map_files/{:x}-{:x}", range.start, range.end)),
-    ];
-    let descriptors = std::iter::once_with(|| fs::read_dir(process.join("fd")));
-    let descriptors = descriptors.flatten().flatten().flatten().map(|entry| entry.path());
     // On overlayfs and btrfs, stat and mappings disagree about the device, and on overlayfs about
     // the inode's high bits.
     let open = |path: &Path| {
         let file = procfs::open_regular(path).ok()?;
         (file.metadata().ok()?.ino() as u32 == mapping.inode as u32).then_some(file)
     };
-    named.into_iter().chain(descriptors).enumerate().find_map(|(index, path)| {
+    let by_name = |path: &Path| open(&procfs::seen_from(tid, path)).or_else(|| open(path));
+    let by_present_name = || {
+        let now = procfs::mappings(tid).ok()?;
+        by_name(&now.iter().find(|now| now.range().contains(&mapping.start))?.path)
+    };
+    let by_link = || {
+        let (process, range) = (PathBuf::from(format!("/proc/{tid}")), mapping.range());
+        let map_file = process.join(format!("map_files/{:x}-{:x}", range.start, range.end));
+        let descriptors = fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
+        let links =
+            [process.join("exe"), map_file].into_iter().chain(descriptors.map(|fd| fd.path()));
         // An inode number alone could be that of a file on another device.
-        let is_link_to_other =
-            index >= 2 && fs::read_link(&path).is_ok_and(|to| !same_name(&to, &mapping.path));
-        if is_link_to_other { None } else { open(&path) }
-    })
+        let is_same =
+            |link: &PathBuf| fs::read_link(link).is_ok_and(|to| same_name(&to, &mapping.path));
+        links.filter(is_same).find_map(|link| open(&link))
+    };
+    by_name(&mapping.path).or_else(by_present_name).or_else(by_link)
 }
 
 /// Whether two of the kernel's paths are equal, though the file was deleted in between.
