@@ -76,8 +76,7 @@ pub struct TraceConfig {
     pub mtc_period: Option<u8>,
     /// TSC ticks for each crystal tick, as numerator and denominator; zeros if unknown.
     pub tsc_ctc_ratio: (u32, u32),
-    /// Whether there are CYC packets.
-    pub has_cycles: bool,
+
     /// The core:bus ratio at which a cycle lasts one TSC tick; 0 if unknown.
     pub max_nonturbo_ratio: u8,
     /// Whether kernel code was traced.

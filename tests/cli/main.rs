@@ -11,6 +11,11 @@ mod manual;
 mod phrases;
 mod outputs;
 mod perf_script;
+#[cfg(feature = "libipt")]
+mod libipt;
+mod manual;
+mod phrases;
+mod reading;
 mod record;
 mod support;
 mod tables;

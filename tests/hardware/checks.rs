@@ -104,8 +104,18 @@ impl Scratch {
             perfs.entry(tid.parse().unwrap()).or_default().push(hex(address));
         }
         assert_same(&ours, &perfs, "perf");
+        // libipt keeps the call of a return that was not compressed, and so goes astray where
+        // threads share a CPU and its stack of calls.
         #[cfg(feature = "libipt")]
-        assert_same(&ours, &self.sequences(&["--decoder", "libipt"]), "libipt");
+        if ours.len() == 1 || !self.compresses_returns() {
+            assert_same(&ours, &self.sequences(&["--decoder", "libipt"]), "libipt");
+        }
+    }
+
+    #[cfg(feature = "libipt")]
+    fn compresses_returns(&self) -> bool {
+        let recording = ptprof_decoder::Recording::open(&self.path(FILE), &Default::default());
+        recording.unwrap().config().return_compression
     }
 
     #[track_caller]

@@ -69,7 +69,7 @@ impl TraceInfo {
             },
             mtc_period: is_on(MTC_MASK).then(|| setting(words[MTC_PERIOD_MASK]) as u8 & 15),
             tsc_ctc_ratio: (words[TSC_CTC_NUMERATOR] as u32, words[TSC_CTC_DENOMINATOR] as u32),
-            has_cycles: is_on(CYC_MASK),
+
             max_nonturbo_ratio: words[MAX_NONTURBO_RATIO] as u8,
             traces_kernel: attribute.flags & attr_flag::EXCLUDE_KERNEL == 0,
             filters: Vec::new(),

@@ -26,7 +26,7 @@ fn damaged_recordings_are_refused_or_decoded() {
     let (mut refused, mut with_gaps) = (0, 0);
     for seed in (0..600).map(Seed) {
         let random = &mut Random::new(seed.0);
-        let mut file = random_execution(seed.0 % 50).file;
+        let mut file = random_execution(seed.0 % 50, false).file;
         file.at(500).fork(PID, PID + 1).fork(PID + 2, PID + 2).code(BASE + 9, &[0x90, 0xc3]);
         file.embed("/new", &elf(&[0x90, 0xc3], 0x1000, [1; 20]))
             .at(9000)

@@ -1,6 +1,10 @@
 //! Random executions of random programs, encoded with every freedom that the hardware has.
 
-use crate::support::{Op, PerfFile, Program, Random, Settings, Trace, flows_for_any_cut};
+use ptprof_decoder::DecodeOptions;
+
+use crate::support::{
+    Op, PerfFile, Program, Random, Settings, Trace, decode_flows, flows_for_any_cut,
+};
 
 /// Instructions of each length that cannot be mistaken for branches.
 const PLAIN: [&[u8]; 5] = [
@@ -149,11 +153,14 @@ pub struct Execution {
     suits_libipt: bool,
 }
 
-pub fn random_execution(seed: u64) -> Execution {
+/// With `is_habitual` the run is long, and most branches go the way they always do.
+pub fn random_execution(seed: u64, is_habitual: bool) -> Execution {
     let random = &mut Random::new(seed);
     let program = random_program(random);
     let (count, address) = (program.ops.len(), |index: usize| program.addresses[index]);
-    let (steps, calm, suits_libipt) = (random.below(3000), 8 << random.below(8), random.one_in(2));
+    let (steps, calm) =
+        if is_habitual { (1_500_000, 20_000) } else { (random.below(3000), 8 << random.below(8)) };
+    let suits_libipt = random.one_in(2);
     let mut cpu = Processor {
         trace: Trace::default(),
         outcomes: Vec::new(),
@@ -168,7 +175,12 @@ pub fn random_execution(seed: u64) -> Execution {
     let (mut at, mut addresses, mut ptwrites) = (0, Vec::new(), Vec::new());
     cpu.psb(Some(address(at)));
     for _ in 0..steps {
-        let anywhere = cpu.random.below(count);
+        let choice = if is_habitual && !cpu.random.one_in(30) {
+            Random::new(seed << 16 | at as u64).next()
+        } else {
+            cpu.random.next()
+        };
+        let anywhere = (choice >> 1) as usize % count;
         match cpu.random.below(calm) {
             0 => cpu.psb(Some(address(at))),
             event @ 1..=3 => {
@@ -199,7 +211,7 @@ pub fn random_execution(seed: u64) -> Execution {
                 target
             }
             Op::Conditional(target) => {
-                let is_taken = cpu.random.one_in(2);
+                let is_taken = choice & 1 == 1;
                 cpu.outcome(is_taken);
                 if is_taken { target } else { next }
             }
@@ -267,7 +279,7 @@ impl Drop for Seed {
 #[test]
 fn random_executions_decode_to_the_truth() {
     for seed in (0..300).map(Seed) {
-        let execution = random_execution(seed.0);
+        let execution = random_execution(seed.0, false);
         let flow = flows_for_any_cut(&execution.file.open()).remove(0);
         assert_eq!(flow.gaps(), 0);
         assert!(flow.addresses() == execution.addresses);
@@ -280,4 +292,19 @@ fn random_executions_decode_to_the_truth() {
             flow.assert_same(&intels[0]);
         }
     }
+}
+
+#[test]
+fn long_executions_decode_to_the_truth_in_phrases() {
+    let mut phrases = 0;
+    for seed in (0..6).map(Seed) {
+        let execution = random_execution(seed.0, true);
+        let options =
+            DecodeOptions { phrases: true, ticks: seed.0 % 2 == 1, ..DecodeOptions::default() };
+        let flow = decode_flows(&execution.file.open(), &options, 1).remove(0);
+        assert!(flow.gaps() == 0 && flow.addresses() == execution.addresses);
+        assert_eq!(flow.ptwrites(), execution.ptwrites);
+        phrases += flow.phrases;
+    }
+    assert!(phrases > 1000, "only {phrases} phrases");
 }

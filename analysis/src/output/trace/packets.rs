@@ -91,7 +91,7 @@ impl Printer<'_, '_> {
                 continue;
             };
             let position = start + offset as u64;
-            match Packet::parse(&bytes[offset..], block) {
+            match self.analysis.recording.config().errata.parse(&bytes[offset..], block) {
                 Ok((packet, length)) => {
                     if packet == Packet::Overflow {
                         self.gap(position, GapReason::Overflow)?;

@@ -22,6 +22,8 @@ pub enum Item {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Flow {
     pub items: Vec<Item>,
+    /// How many phrases the items came in.
+    pub phrases: usize,
     clock: usize,
 }
 
@@ -54,7 +56,12 @@ impl Flow {
         let near = |flow: &Flow| {
             Vec::from_iter(flow.items.iter().skip(same.saturating_sub(2)).take(5).cloned())
         };
-        assert!(self == other, "expected {:x?}\n\nfound {:x?}", near(self), near(other));
+        assert!(
+            self.items == other.items,
+            "expected {:x?}\n\nfound {:x?}",
+            near(self),
+            near(other)
+        );
     }
 
     /// The labels of the instructions, with `#overflow` and the like for gaps.
@@ -93,7 +100,12 @@ impl Consumer for Collector<'_> {
                 let flow = &mut flows[piece.thread.0 as usize];
                 let mut ticks = 0;
                 for (steps, event) in piece.stretches() {
-                    for step in steps.iter().map(|&id| batch.steps.step(id)) {
+                    flow.phrases +=
+                        steps.iter().filter(|&&id| !batch.steps.parts(id).is_empty()).count();
+                    let with_parts = steps
+                        .iter()
+                        .flat_map(|id| [std::slice::from_ref(id), batch.steps.parts(*id)]);
+                    for step in with_parts.flatten().map(|&id| batch.steps.step(id)) {
                         ticks += usize::from(step.tick.is_some());
                         flow.items.extend(step.arrival.map(Item::Arrival));
                         for run in step.runs.iter().map(|&id| batch.steps.run(id)) {
@@ -130,13 +142,14 @@ pub fn decode_flows(
     flows.into_inner()
 }
 
-/// The same, having checked that it does not depend on cuts, workers or ticks.
+/// The same, having checked that it does not depend on cuts, workers, ticks or phrases.
 #[track_caller]
 pub fn flows_for_any_cut(recording: &Recording) -> Vec<Flow> {
     let cut = |slice_bytes, batch_bytes, ticks| DecodeOptions {
         slice_bytes,
         batch_bytes,
         ticks,
+        phrases: batch_bytes < u64::MAX,
         ..Default::default()
     };
     let whole = decode_flows(recording, &cut(u64::MAX, u64::MAX, false), 1);
