@@ -8,7 +8,6 @@ mod frames;
 mod import;
 mod known_flow;
 mod manual;
-mod phrases;
 mod outputs;
 mod perf_script;
 #[cfg(feature = "libipt")]
@@ -16,6 +15,7 @@ mod libipt;
 mod manual;
 mod phrases;
 mod reading;
+mod phrases;
 mod record;
 mod support;
 mod tables;

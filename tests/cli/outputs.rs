@@ -61,17 +61,20 @@ fn write(scratch: &Scratch, output: &str, options: &[&str]) -> BTreeMap<PathBuf,
 #[test]
 fn no_output_depends_on_the_number_of_jobs() {
     let scratch = Scratch::new();
-    let programs = ["library_work.c", "threads_fork_exec.c"].map(|it| scratch.compile(it, &[]));
-    scratch.record(&["sh", "-c", &programs.join(" & ")]);
-    for output in OUTPUTS {
-        let expected = write(&scratch, output, &["--jobs", "1"]);
-        for jobs in ["2", "7"] {
-            assert!(
-                write(&scratch, output, &["--jobs", jobs]) == expected,
-                "{output}, {jobs} jobs"
-            );
-        }
+    let [library, threads, calls] = ["library_work.c", "threads_fork_exec.c", "counted_calls.c"]
+        .map(|source| scratch.compile(source, &[]));
+    // Work is shared out by the megabyte of trace, and this makes about three.
+    scratch.record(&["sh", "-c", &format!("{library} & {threads} & {calls} 250000; wait")]);
+    for output in STREAMS {
+        // Some run to hundreds of megabytes.
+        let checksum = |jobs| {
+            let script = format!("\"$0\" {output} --strict --jobs {jobs} -o - | cksum");
+            scratch.run("bash", &["-o", "pipefail", "-c", &script, PTPROF]).success().stdout
+        };
+        assert_eq!(checksum(1), checksum(3), "{output}");
     }
+    let tables = ["1", "2", "7"].map(|jobs| write(&scratch, "report --parquet", &["--jobs", jobs]));
+    assert!(tables[0] == tables[1] && tables[0] == tables[2]);
 }
 
 #[test]
