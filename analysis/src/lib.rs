@@ -2,6 +2,23 @@
 //!
 //! Start with [`Analysis`]. It adds a recording up into a [`Profile`], or replays its sequence to
 //! an [`Observer`]. The modules of [`output`] write either in some format.
+//!
+//! ```
+//! use ptprof_analysis::symbols::{SymbolOptions, Symbols};
+//! use ptprof_analysis::{Analysis, ProfileOptions};
+//! use ptprof_decoder::{OpenOptions, Recording};
+//!
+//! # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../testdata/recordings/v1-software.data").as_ref();
+//! let recording = Recording::open(path, &OpenOptions::default())?;
+//! let symbols = Symbols::new(&recording, &SymbolOptions::default());
+//! let profile = Analysis::new(&recording, &symbols).profile(&ProfileOptions::default());
+//! for function in &profile.functions {
+//!     let name = symbols.name(function.symbol).name;
+//!     println!("{name}: {} calls, {} instructions", function.calls, function.own.instructions);
+//! }
+//! assert!(profile.gaps.is_empty() && profile.total.instructions > 0);
+//! # Ok::<(), ptprof_decoder::Error>(())
+//! ```
 
 mod analysis;
 mod cost;

@@ -1,4 +1,34 @@
 //! Decodes Intel Processor Trace recordings into the exact flow of blocks.
+//!
+//! Open a [`Recording`], then [`decode`] it to one [`Consumer`] for each core. This crate knows
+//! nothing of symbols or call stacks: `ptprof-analysis` adds those.
+//!
+//! ```
+//! use std::ops::ControlFlow;
+//!
+//! use ptprof_decoder::{Batch, Consumer, DecodeOptions, OpenOptions, Recording, decode};
+//!
+//! #[derive(Default)]
+//! struct Instructions(u64);
+//!
+//! impl Consumer for Instructions {
+//!     fn consume(&mut self, batch: &Batch<'_>) -> ControlFlow<()> {
+//!         for &step in batch.pieces.iter().flat_map(|piece| &piece.steps) {
+//!             for &run in batch.steps.step(step).runs {
+//!                 self.0 += u64::from(batch.steps.run(run).instructions);
+//!             }
+//!         }
+//!         ControlFlow::Continue(())
+//!     }
+//! }
+//!
+//! # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../testdata/recordings/v1-hardware.data").as_ref();
+//! let recording = Recording::open(path, &OpenOptions::default())?;
+//! let mut counters = [Instructions::default(), Instructions::default()];
+//! decode(&recording, &DecodeOptions::default(), &mut counters);
+//! assert!(counters[0].0 + counters[1].0 > 0);
+//! # Ok::<(), ptprof_decoder::Error>(())
+//! ```
 
 mod bytes;
 pub mod code;

@@ -32,6 +32,8 @@ pub(super) struct Tally {
     /// By edge key, whether the edge is to be listed even if it has no calls.
     pub uncounted_edges: Vec<bool>,
     pub time_ns: FxHashMap<CodeAddress, ByNesting<u64>>,
+    /// By step id, as far as the last step with a tick.
+    step_time_ns: Vec<ByNesting<u64>>,
     pub gaps: Vec<ThreadGap>,
     pub thread_instructions: Vec<u64>,
     thread: ThreadId,
@@ -64,6 +66,7 @@ impl Tally {
             calls: Vec::new(),
             uncounted_edges: Vec::new(),
             time_ns: FxHashMap::default(),
+            step_time_ns: Vec::new(),
             gaps: Vec::new(),
             thread_instructions: vec![0; threads],
             thread: ThreadId(0),
@@ -172,7 +175,10 @@ impl Observer for Tally {
 
     const ADDS_UP: bool = true;
 
-    fn learn(&mut self, _: &Step<'_>, _: &Steps) -> Self::Memo {
+    fn learn(&mut self, step: &Step<'_>, steps: &Steps) -> Self::Memo {
+        if step.tick.is_some() {
+            self.step_time_ns.resize(steps.step_count(), ByNesting::default());
+        }
         ByNesting::default()
     }
 
@@ -202,13 +208,10 @@ impl Observer for Tally {
         }
     }
 
-    #[cold]
-    fn tick(&mut self, at: Target, elapsed_ns: u64, frame: &Frame, _: &Cost) {
-        if let Some(at) = at.code {
-            let time_ns =
-                &mut self.time_ns.entry(at).or_default().0[usize::from(frame.is_nested())];
-            *time_ns = time_ns.wrapping_add(elapsed_ns);
-        }
+    #[inline(always)]
+    fn tick(&mut self, step: StepId, elapsed_ns: u64, frame: &Frame, _: &Cost) {
+        let time_ns = &mut self.step_time_ns[step.0 as usize].0[usize::from(frame.is_nested())];
+        *time_ns = time_ns.wrapping_add(elapsed_ns);
     }
 
     fn event(&mut self, event: &Event, clock: &Cost) {
@@ -226,6 +229,12 @@ impl Observer for Tally {
     }
 
     fn retire(&mut self, counts: &mut dyn Iterator<Item = Self::Memo>, steps: &Steps) {
+        for (time_ns, id) in self.step_time_ns.drain(..).zip(0..) {
+            if let Some(Target { code: Some(at), .. }) = steps.step(StepId(id)).tick {
+                *self.time_ns.entry(at).or_default() += time_ns;
+            }
+        }
+
         let mut run_counts = vec![ByNesting::default(); steps.runs().len()];
         let mut arrivals: FxHashMap<_, ByNesting<u64>> = FxHashMap::default();
         for (count, id) in counts.zip(0..).filter(|(count, _)| count.total() > 0) {

@@ -12,7 +12,7 @@ mod worker;
 use std::ops::ControlFlow;
 
 use ptprof_decoder::{
-    Batch, DecodeOptions, Event, InOrder, Step, Steps, Target, ThreadId, Turn, decode,
+    Batch, DecodeOptions, Event, InOrder, Step, StepId, Steps, ThreadId, Turn, decode,
 };
 
 use crate::frames::{Frame, FrameObserver, Lookup, Machine, Note, Seeds, Stack};
@@ -39,8 +39,8 @@ pub trait Observer: FrameObserver + Send {
     /// The thread makes a step, in `frame` and with the clock as it is before the first run.
     fn step(&mut self, memo: &mut Self::Memo, frame: &Frame, clock: &Cost);
 
-    /// The time has moved on to that of `clock`, with the thread about to run `at`.
-    fn tick(&mut self, _at: Target, _elapsed_ns: u64, _frame: &Frame, _clock: &Cost) {}
+    /// The time has moved on to that of `clock`, at a step with a [`Step::tick`].
+    fn tick(&mut self, _step: StepId, _elapsed_ns: u64, _frame: &Frame, _clock: &Cost) {}
 
     /// Something rare has happened. Gaps are passed on wherever they lie.
     fn event(&mut self, _event: &Event, _clock: &Cost) {}

@@ -117,7 +117,8 @@ fn inner_callees(parts: &[Meaning]) -> Option<Vec<FunctionKey>> {
             _ => return None,
         }
     }
-    return_addresses.is_empty().then_some(functions)
+    let ends_in_tick = parts.last().is_some_and(|last| last.effect.after == After::Tick);
+    (return_addresses.is_empty() && !ends_in_tick).then_some(functions)
 }
 
 struct Repeater<'a, O> {

@@ -104,7 +104,9 @@ impl<'a, 'r, O: Observer> Worker<'a, 'r, O> {
         let mut ids = ids.iter();
         while let Some((phrase, has_arrived)) = self.play_whole::<true>(&mut ids, times, steps) {
             let (arrived, rest) = steps.parts(phrase).split_at(has_arrived.into());
-            self.play_whole::<false>(&mut arrived.iter(), times, steps);
+            if has_arrived {
+                self.play_whole::<false>(&mut arrived.iter(), times, steps);
+            }
             self.play_whole::<true>(&mut rest.iter(), times, steps);
         }
     }
@@ -145,8 +147,8 @@ impl<'a, 'r, O: Observer> Worker<'a, 'r, O> {
                 After::Nothing => {}
                 After::Tick => {
                     let elapsed_ns = machine.tick(times.next().copied().unwrap_or(0), &mut clock);
-                    if let Some(at) = steps.step(id).tick.filter(|_| !machine.top().is_hidden()) {
-                        observer.tick(at, elapsed_ns, machine.top(), &{ clock });
+                    if !machine.top().is_hidden() {
+                        observer.tick(id, elapsed_ns, machine.top(), &clock);
                     }
                 }
                 _ => after(machine, effect, id, steps, &clock, observer),

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::cache::{Key, Move, Table};
-use super::graph::{EndsStep, Graph};
+use super::graph::{EndsStep, Graph, StateId};
 use super::phrases::Trainer;
 use super::step::RunId;
 use super::tokens::Token;
@@ -45,6 +45,13 @@ impl<'r> Engine<'r> {
     /// Whether the table can be used. It takes a pathological batch to outgrow it.
     pub fn has_keys(&self) -> bool {
         self.graph.state_count() < Key::MOST_STATES
+    }
+
+    /// Whether the table can have moves from this state. It has none through code that changes.
+    pub fn may_know(&self, state: StateId) -> bool {
+        self.has_keys()
+            && state != StateId::NONE
+            && self.graph.place(state).validity == Validity::ALWAYS
     }
 
     /// The transition on `input`. If that came as a `token`, which the table does not have, the

@@ -284,7 +284,8 @@ impl Follower {
             if self.is_stalled && !self.advance_deferred_tip() {
                 return false;
             }
-            if !std::mem::take(&mut self.track.has_missed) && shared.engine.has_keys() {
+            let has_missed = std::mem::take(&mut self.track.has_missed);
+            if !has_missed && shared.engine.may_know(self.track.cursor.state) {
                 return true;
             }
             match self.step(shared, shared.engine.graph.targets.input(token), Some(token)) {

@@ -116,7 +116,7 @@ impl Trainer {
             let key = majority(starts.iter().map(|start| self.sample[start + length]));
             starts.retain(|start| self.sample[start + length] == key);
             let Some(slot) = table.get(key) else { break };
-            if 3 * starts.len() < all || key.token() == Token::TICK || advanced > Phrase::TOKENS {
+            if 3 * starts.len() < all || advanced > Phrase::TOKENS {
                 break;
             }
             if is_new_token {

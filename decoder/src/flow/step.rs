@@ -160,8 +160,8 @@ impl Steps {
         }
     }
 
-    /// If the id is a phrase's, the steps that it stands for, none of which is a phrase or has a
-    /// tick. A phrase's own [`Step`] is empty.
+    /// If the id is a phrase's, the steps that it stands for, none of which is a phrase.
+    /// A phrase's own [`Step`] is empty.
     pub fn parts(&self, id: StepId) -> &[StepId] {
         &self.phrases[self.steps[id.0 as usize].phrase as usize]
     }

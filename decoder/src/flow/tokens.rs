@@ -136,7 +136,7 @@ impl Queue {
 
     /// Whether it holds a good stretch, of which nothing has been used yet.
     pub fn is_fresh(&self) -> bool {
-        self.next == 0 && self.end >= CAPACITY / 16
+        self.next == 0 && self.end >= 2 * Phrase::TOKENS
     }
 
     pub fn skip(&mut self, count: usize) {

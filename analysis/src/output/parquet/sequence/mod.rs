@@ -16,7 +16,7 @@ mod flow;
 use std::io;
 use std::ops::ControlFlow;
 
-use ptprof_decoder::{Batch, Event, InOrder, Step, Steps, Target, ThreadId};
+use ptprof_decoder::{Batch, Event, InOrder, Step, StepId, Steps, ThreadId};
 
 use self::calls::{CallIds, CallRows};
 use self::files::{BatchRows, Files, PtWrite, Time};
@@ -90,7 +90,7 @@ impl Observer for Streamer<'_, '_> {
         }
     }
 
-    fn tick(&mut self, _: Target, _: u64, _: &Frame, clock: &Cost) {
+    fn tick(&mut self, _: StepId, _: u64, _: &Frame, clock: &Cost) {
         if let Some(times) =
             self.times.as_mut().filter(|_| self.report.clocks.contains(&clock.instructions))
         {
