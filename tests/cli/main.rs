@@ -17,6 +17,7 @@ mod phrases;
 mod reading;
 mod phrases;
 mod record;
+mod software;
 mod support;
 mod tables;
 mod views;

@@ -170,7 +170,7 @@ impl Thread {
         match undo.place {
             Place::Target => registers.rip = live.r10,
             Place::Popped => registers.rsp -= 8,
-            Place::Copied | Place::Before | Place::Trapped => {}
+            Place::Copied | Place::Relocated | Place::Before | Place::Trapped => {}
         }
         let kernel_entry = (undo.place == Place::Trapped).then(TscClock::now_tsc);
         Context { registers, log: Some(log - u64::from(undo.logged)), kernel_entry }

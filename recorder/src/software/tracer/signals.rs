@@ -102,7 +102,8 @@ impl Delivery {
 pub fn is_our_alignment_fault(tracee: Tracee, thread: &Thread) -> io::Result<bool> {
     let Some(offset) = thread.space.cache_offset(tracee.registers()?.rip) else { return Ok(false) };
     let mark = lock(&thread.space.translator).mark_at(offset);
-    let is_ours = mark.is_none_or(|mark| mark.undo.place != Place::Copied);
+    let is_ours =
+        mark.is_none_or(|mark| !matches!(mark.undo.place, Place::Copied | Place::Relocated));
     Ok(is_ours && tracee.signal_cause()?.0 == libc::BUS_ADRALN)
 }
 

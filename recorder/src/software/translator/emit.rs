@@ -300,6 +300,7 @@ impl Emitter<'_> {
         match instruction.code() {
             Code::Lea_r64_m => return self.code.load_constant(destination.number() as u8, target),
             _ if i32::try_from(target).is_ok() => {
+                self.code.mark(Place::Relocated, address, 0, self.swapped);
                 instruction.set_memory_base(Register::None);
                 instruction.set_memory_displ_size(8);
                 return self.code.encode(&instruction);
@@ -315,7 +316,7 @@ impl Emitter<'_> {
         };
         let number = base.number() as u8;
         self.move_borrowed(STORE, number);
-        self.code.mark(Place::Before, address, 0, self.swapped | 1 << number);
+        self.code.mark(Place::Relocated, address, 0, self.swapped | 1 << number);
         self.code.load_constant(number, target);
         instruction.set_memory_base(base);
         instruction.set_memory_displacement64(0);

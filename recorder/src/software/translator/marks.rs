@@ -13,6 +13,8 @@ pub enum Place {
     Copied,
     /// At the mark's address.
     Before,
+    /// At the mark's address, an instruction that runs here with another memory operand.
+    Relocated,
     /// At the mark's address, a return whose target has been popped.
     Popped,
     /// At the address in r10.
