@@ -91,6 +91,7 @@ fn supervise(
     });
 
     let session = Arc::into_inner(session).expect("every thread that shared it has ended");
+    let incomplete = session.why_incomplete();
     let (writer, failure) = session.end();
     if let Some(failure) = failure {
         if ending.has_started {
@@ -99,8 +100,6 @@ fn supervise(
         return Err(failure);
     }
     launch.exec_result()?;
-    let incomplete = (ending.survivors > 0)
-        .then(|| "processes that outlived the program were left to run untraced".to_owned());
     writer.finish(ending.status, incomplete)
 }
 

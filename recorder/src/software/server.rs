@@ -55,7 +55,7 @@ impl Served {
         let block = area.block();
         block.this.set(area.address);
         block.table.set(space.table.start);
-        block.state.store(state::IN_KERNEL, SeqCst);
+        block.state.store(state::ENTERING, SeqCst);
         lock(&space.translator).add_thread(pid, tid, &area);
         let (session, stream) = (Arc::clone(session), Mutex::new(Some(stream)));
         let thread = Arc::new(Thread { session, space, area, tid, stream });
@@ -125,10 +125,11 @@ impl Thread {
 
     fn take_turns(&self) -> Result<(), Error> {
         let bell = &self.block().bell;
+        let mut has_missed = false;
         loop {
             bell.store(bell::AWAKE, SeqCst);
             let turn = match self.stream().as_mut() {
-                Some(stream) => self.take_turn(stream)?,
+                Some(stream) => self.take_turn(stream, &mut has_missed)?,
                 None => return Ok(()),
             };
             match turn {
@@ -144,13 +145,17 @@ impl Thread {
         }
     }
 
-    fn take_turn(&self, stream: &mut Stream) -> Result<Turn, Error> {
+    /// `has_missed` says that there may be more to translate ahead of the thread.
+    fn take_turn(&self, stream: &mut Stream, has_missed: &mut bool) -> Result<Turn, Error> {
         let block = self.block();
         if block.state.load(SeqCst) == state::WAITING {
             if !self.answer(stream)? {
                 return Ok(Turn::Blocked);
             }
             futex_wake(&block.state);
+            *has_missed = true;
+        } else if *has_missed {
+            *has_missed = lock(&self.space.translator).translate_ahead();
         } else if !self.pack_segment(stream) {
             return Ok(Turn::Idle);
         }
@@ -259,11 +264,20 @@ impl Thread {
         if has_grown || backlog == block.ring_mask.load(SeqCst) / 2 {
             futex_wake(&block.drained);
         }
-        stream.flush_above(if self.has_deep_ring() { LARGE_WRITE } else { SMALL_WRITE });
+        self.write_out(stream);
         if !self.session.is_tracing() {
             block.park();
         }
         true
+    }
+
+    fn write_out(&self, stream: &mut Stream) {
+        if self.has_deep_ring() {
+            stream.flush_above(LARGE_WRITE);
+        } else {
+            stream.flush_above(SMALL_WRITE);
+            stream.packer.shrink();
+        }
     }
 
     fn pack(&self, start: u64, end: u64, stream: &mut Stream) {
@@ -284,7 +298,7 @@ impl Thread {
         if let Some(end) = end {
             self.pack(self.area.segment(filled), end, stream);
         }
-        stream.flush_above(if self.has_deep_ring() { LARGE_WRITE } else { SMALL_WRITE });
+        self.write_out(stream);
         self.restart_segment();
         // The thread may have been stopped between ringing the bell and waking the server.
         let block = self.block();

@@ -16,13 +16,11 @@ const DEEP_RINGS: u32 = 16;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
     pub compress_returns: bool,
-    /// Bytes of code cache for each address space. A full one is cleared.
-    pub cache_size: u32,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Settings { compress_returns: true, cache_size: 128 << 20 }
+        Settings { compress_returns: true }
     }
 }
 
@@ -34,6 +32,7 @@ pub struct Session {
     streams: AtomicU32,
     deep_rings: AtomicU32,
     why_not_tracing: OnceLock<String>,
+    why_incomplete: OnceLock<&'static str>,
     failure: OnceLock<Error>,
     is_program_stopped: AtomicBool,
 }
@@ -47,6 +46,7 @@ impl Session {
             streams: AtomicU32::new(0),
             deep_rings: AtomicU32::new(DEEP_RINGS),
             why_not_tracing: OnceLock::new(),
+            why_incomplete: OnceLock::new(),
             failure: OnceLock::new(),
             is_program_stopped: AtomicBool::new(false),
         }
@@ -76,6 +76,15 @@ impl Session {
 
     pub fn is_tracing(&self) -> bool {
         self.why_not_tracing.get().is_none()
+    }
+
+    /// Something has run that the recording lacks.
+    pub fn mark_incomplete(&self, reason: &'static str) {
+        let _ = self.why_incomplete.set(reason);
+    }
+
+    pub fn why_incomplete(&self) -> Option<String> {
+        self.why_incomplete.get().map(|&reason| reason.to_owned())
     }
 
     /// Ends the recording. The tracer kills the program when it next wakes. The first cause counts.

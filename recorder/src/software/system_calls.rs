@@ -42,6 +42,11 @@ impl Call {
         Call { number: i64::from(block.number.get() as u32), arguments }
     }
 
+    pub fn is_clone(&self) -> bool {
+        use libc::{SYS_clone, SYS_clone3, SYS_fork, SYS_vfork};
+        [SYS_clone, SYS_clone3, SYS_fork, SYS_vfork].contains(&self.number)
+    }
+
     /// The `CLONE_*` flags, if the call creates a thread or a process.
     pub fn clone_flags(&self, space: &Space) -> u64 {
         match self.number {

@@ -50,6 +50,24 @@ static void exit_under_threads(void) {
     }
 }
 
+// Processes are killed as they fork. Each child that exists must run, or the pipe stays open.
+static void killed_while_forking(void) {
+    int ends[2];
+    char byte;
+    CHECK(pipe(ends) == 0);
+    for (int i = 0; i < 20; i++) {
+        pid_t child = fork();
+        while (child == 0) {
+            if (fork() == 0) _exit(0);
+        }
+        usleep(3000 + 100 * i);
+        kill(child, SIGKILL);
+        status_of(child);
+    }
+    close(ends[1]);
+    printf("%zd\n", read(ends[0], &byte, 1));
+}
+
 static void leaf(void) {
     mark();
     puts("leaf");
@@ -158,4 +176,4 @@ static void long_run(void) {
 
 SCENARIOS(SCENARIO(many_threads), SCENARIO(exit_under_threads), SCENARIO(leaf), SCENARIO(children),
           SCENARIO(exec_from_thread), SCENARIO(first_thread_exits), SCENARIO(descriptors),
-          SCENARIO(daemonise), SCENARIO(linger), SCENARIO(long_run))
+          SCENARIO(daemonise), SCENARIO(linger), SCENARIO(long_run), SCENARIO(killed_while_forking))

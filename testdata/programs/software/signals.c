@@ -46,6 +46,21 @@ static void timer(void) {
     signal(SIGALRM, SIG_IGN);
 }
 
+// The timer is faster than the recorder can deliver its signals.
+static void fast_timer(void) {
+    handle(SIGALRM, on_count, SA_RESTART);
+    set_timer(20);
+    for (volatile long i = 0; i < 1000000; i++) {}
+    sigset_t mask;
+    for (int i = 0; i < 20; i++) {
+        sigprocmask(SIG_BLOCK, NULL, &mask);
+        CHECK(!sigismember(&mask, SIGALRM));
+        pause();
+    }
+    set_timer(0);
+    signal(SIGALRM, SIG_IGN);
+}
+
 static char *page;
 extern char store[], illegal[], divide[], after_trap[], skipped[];
 
@@ -235,7 +250,8 @@ static void suspendable(void) {
     fputs(fgets(line, sizeof line, stdin), stdout);
 }
 
-SCENARIOS(SCENARIO(timer), SCENARIO(resumed_faults), SCENARIO(rewritten_context),
+SCENARIOS(SCENARIO(timer), SCENARIO(fast_timer),
+          SCENARIO(resumed_faults), SCENARIO(rewritten_context),
           SCENARIO(restarts), SCENARIO(ignored_signals), SCENARIO(stack_overflow),
           SCENARIO(masks_and_queues), SCENARIO(stopped_child), SCENARIO(alignment_check),
           SCENARIO(crash), SCENARIO(suspendable))

@@ -11,6 +11,7 @@ use crate::support::{Run, send_signal, wait_until};
 
 scenarios! { "signals.c":
     timers_strike_threads_in_system_calls => "timer",
+    a_fast_timer_does_not_starve_the_program => "fast_timer",
     faults_show_exact_registers_and_resume => "resumed_faults",
     a_handler_rewrites_its_context => "rewritten_context",
     system_calls_restart_or_fail_as_asked => "restarts",

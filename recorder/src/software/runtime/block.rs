@@ -14,8 +14,10 @@ pub mod state {
     pub const WAITING: u32 = 1;
     /// In a system call of the program's, and holds no address of a translation.
     pub const IN_KERNEL: u32 = 2;
+    /// Has been stopped by the tracer, and has run nothing since.
+    pub const ENTERING: u32 = 3;
     /// Runs the program's own code, since tracing is over.
-    pub const NATIVE: u32 = 3;
+    pub const NATIVE: u32 = 4;
 }
 
 /// Values of [`Block::bell`].

@@ -18,6 +18,8 @@ pub const PAGE: u64 = 4096;
 /// The lookup table is indexed by the low 16 bits of an address.
 pub const TABLE_ENTRIES: usize = 1 << 16;
 pub const TABLE_SIZE: u64 = TABLE_ENTRIES as u64 * 8;
+/// Bytes of code cache for each address space. A full one is cleared.
+pub const CACHE_SIZE: u32 = 128 << 20;
 /// In a thread's area the ring follows the block.
 pub const RING_OFFSET: u64 = PAGE;
 /// The last page is only there for the next area to be mapped from.
@@ -35,17 +37,16 @@ pub struct CodeMemory {
     pub table_address: u64,
     /// Where the program has the cache. Positions in the cache are offsets from here.
     pub address: u64,
-    pub size: u32,
 }
 
 impl CodeMemory {
-    pub fn new(file: &File, table_address: u64, address: u64, size: u32) -> io::Result<Self> {
-        let memory = map(file, 0, TABLE_SIZE + u64::from(size))?;
-        Ok(CodeMemory { memory, table_address, address, size })
+    pub fn new(file: &File, table_address: u64, address: u64) -> io::Result<Self> {
+        let memory = map(file, 0, TABLE_SIZE + u64::from(CACHE_SIZE))?;
+        Ok(CodeMemory { memory, table_address, address })
     }
 
     fn pointer(&self, offset: u32, length: usize) -> *mut u8 {
-        assert!(offset as usize + length <= self.size as usize, "outside the code cache");
+        assert!(offset as usize + length <= CACHE_SIZE as usize, "outside the code cache");
         self.memory.as_mut_ptr().wrapping_add(TABLE_SIZE as usize + offset as usize)
     }
 

@@ -1,5 +1,6 @@
 //! From a thread's log to its stream of packets in the recording.
 
+mod branches;
 pub mod log;
 mod packer;
 

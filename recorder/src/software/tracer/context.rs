@@ -9,6 +9,7 @@ use crate::software::lock;
 use crate::software::runtime::block::{Block, state};
 use crate::software::runtime::{FRAME_RIP, WATCH_AFTER, label};
 use crate::software::server::Thread;
+use crate::software::session::refusal;
 use crate::software::system_calls::Call;
 use crate::software::trace::Stream;
 use crate::software::translator::marks::{Mark, Place, SWAPPED};
@@ -72,6 +73,11 @@ impl Thread {
         self.block().state.load(SeqCst) == state::NATIVE && !self.space.cache.contains(&live.rip)
     }
 
+    /// Whether the thread has run since the tracer last gave it registers.
+    pub fn has_run(&self) -> bool {
+        self.block().state.load(SeqCst) != state::ENTERING
+    }
+
     /// Takes a stopped thread out of whatever it was doing, and its trace up to there. Returns
     /// the program's registers, which it can go on from only by [`Thread::enter`] or natively.
     pub fn interrupt(&self, live: &UserRegisters) -> Result<UserRegisters, Error> {
@@ -87,12 +93,15 @@ impl Thread {
                 let mark = lock(&self.space.translator).mark_at(offset);
                 self.in_translation(mark.expect("all translated code has marks"), live)
             }
-            // It was sent to an address that cannot be fetched.
+            // It was sent to an address that cannot be fetched, where it should have faulted.
+            None if live.rip != self.block().address.get() => {
+                return Err(refusal(self.tid, "runs code that cannot be read"));
+            }
             None => self.ready(UserRegisters { r11: self.block().r11.get(), ..*live }, live.r11),
         };
         let block = self.block();
         // This withdraws any request.
-        block.state.store(state::IN_KERNEL, SeqCst);
+        block.state.store(state::ENTERING, SeqCst);
         if offset != Some(label::returned()) {
             registers.orig_rax = NO_SYSTEM_CALL;
         }
@@ -113,10 +122,15 @@ impl Thread {
     /// system call, such as `exec`.
     pub fn finish_without_registers(&self, stream: &mut Stream) {
         let block = self.block();
-        let is_in_kernel = block.state.load(SeqCst) == state::IN_KERNEL;
-        self.pack_up_to(is_in_kernel.then(|| block.log.get()), stream);
-        if is_in_kernel {
-            stream.packer.enter_kernel(block.call_tsc.get());
+        let state = block.state.load(SeqCst);
+        self.pack_up_to((state == state::IN_KERNEL).then(|| block.log.get()), stream);
+        match state {
+            state::IN_KERNEL => stream.packer.enter_kernel(block.call_tsc.get()),
+            state::ENTERING => stream.packer.interrupt(block.address.get(), TscClock::now_tsc()),
+            state::NATIVE => {}
+            _ => {
+                self.session.mark_incomplete("a thread was killed before its trace could be taken")
+            }
         }
     }
 

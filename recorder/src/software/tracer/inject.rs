@@ -8,7 +8,9 @@ use std::sync::{Arc, Mutex};
 use super::ptrace::{Event, Tracee, UserRegisters};
 use crate::procfs::{self, Mapping, VDSO};
 use crate::software::lock;
-use crate::software::runtime::shared::{AREA_SIZE, CodeMemory, PAGE, TABLE_SIZE, ThreadArea};
+use crate::software::runtime::shared::{
+    AREA_SIZE, CACHE_SIZE, CodeMemory, PAGE, TABLE_SIZE, ThreadArea,
+};
 use crate::software::runtime::{self, label};
 use crate::software::session::Session;
 use crate::software::space::{Areas, Space};
@@ -129,7 +131,7 @@ impl<'a> Injector<'a> {
         memory.write_all_at(&covered, name)?;
         let shared = open(&format!("fd/{fd}"))?;
 
-        let cache_size = u64::from(session.settings.cache_size);
+        let cache_size = u64::from(CACHE_SIZE);
         let mut map = |address, size, protection: i32, flags: i32, offset| {
             let (protection, flags) = (protection as u64, (MAP_SHARED | flags) as u64);
             self.call(site, libc::SYS_mmap, &[address, size, protection, flags, fd, offset])
@@ -147,7 +149,7 @@ impl<'a> Injector<'a> {
             self.call(site, libc::SYS_madvise, &[address, size, advice as u64])?;
         }
 
-        let mut code = CodeMemory::new(&shared, table, cache, session.settings.cache_size)?;
+        let mut code = CodeMemory::new(&shared, table, cache)?;
         code.write(0, &runtime::image(system_calls::watched()));
         let first_area = Arc::new(ThreadArea::new(&shared, area)?);
         let translator = Translator::new(session, pid, Arc::clone(&memory), code, history)?;

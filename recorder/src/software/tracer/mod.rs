@@ -3,6 +3,7 @@
 mod context;
 mod inject;
 mod ptrace;
+mod respite;
 mod signals;
 mod start;
 
@@ -14,9 +15,12 @@ use rustc_hash::FxHashMap;
 use self::inject::Injector;
 pub use self::ptrace::kill;
 use self::ptrace::{Event, Tracee, UserRegisters};
+use self::respite::Respites;
 use self::signals::Delivery;
+use super::runtime::label;
 use super::server::Served;
 use super::session::Session;
+use super::system_calls::Call;
 use super::trace::Stream;
 use crate::Error;
 use crate::error::During;
@@ -34,8 +38,6 @@ pub struct Ending {
     pub status: i32,
     /// Some of it has run.
     pub has_started: bool,
-    /// Threads that were let go while they were being traced.
-    pub survivors: usize,
 }
 
 /// A thread that is attached.
@@ -72,6 +74,7 @@ struct Tracer<'a> {
     unhandled: Vec<(Tracee, Event)>,
     /// New threads that paused before their parents told of them, with how.
     unclaimed: FxHashMap<Tracee, Event>,
+    respites: Respites,
     /// When the program's own process ended.
     ended_at: Option<Instant>,
     is_letting_go: bool,
@@ -111,6 +114,7 @@ pub fn run(session: &Arc<Session>, launch: &Launch) -> Ending {
         tasks: [(Tracee(launch.pid()), root)].into_iter().collect(),
         unhandled: Vec::new(),
         unclaimed: FxHashMap::default(),
+        respites: Respites::default(),
         ended_at: None,
         is_letting_go: false,
         ending: Ending::default(),
@@ -137,8 +141,13 @@ impl Tracer<'_> {
             if let Some(event) = self.unhandled.pop() {
                 return Some(event);
             }
-            let Some(ended_at) = self.ended_at else { return ptrace::next_event(true).ok()? };
-            if ended_at.elapsed() > GRACE && !std::mem::replace(&mut self.is_letting_go, true) {
+            if self.ended_at.is_none() && self.respites.is_empty() {
+                return ptrace::next_event(true).ok()?;
+            }
+            self.respites.interrupt_overdue();
+            if self.ended_at.is_some_and(|time| time.elapsed() > GRACE)
+                && !std::mem::replace(&mut self.is_letting_go, true)
+            {
                 // One that cannot be interrupted is ending.
                 self.tasks.keys().for_each(|tracee| drop(tracee.interrupt()));
             }
@@ -158,6 +167,9 @@ impl Tracer<'_> {
     }
 
     fn handle(&mut self, tracee: Tracee, event: Event) -> Result<(), Error> {
+        if self.respites.absorbs(tracee, event).during(FOLLOWING)? {
+            return Ok(());
+        }
         if let Event::Ended(status) = event {
             self.ended(tracee, status);
             return Ok(());
@@ -185,11 +197,14 @@ impl Tracer<'_> {
                         .during(FOLLOWING)?;
                     return self.resume(tracee, 0);
                 }
+                if self.respites.grant(tracee, &served.thread, signal).during(FOLLOWING)? {
+                    return Ok(());
+                }
                 task.delivery = Some(Delivery::begin(tracee, &served.thread, signal)?);
                 return Ok(());
             }
             Event::Paused { by_job_control } => return self.paused(tracee, by_job_control),
-            Event::Cloned => self.cloned(tracee)?,
+            Event::Cloned => self.cloned(tracee, tracee.other_thread().during(FOLLOWING)?)?,
             Event::Executed => self.executed(tracee)?,
             Event::Exiting => {
                 let result = self.exiting(tracee);
@@ -233,7 +248,7 @@ impl Tracer<'_> {
             signals::hide_interruption(thread, &mut live);
             let program = UserRegisters { gs_base: 0, ..thread.interrupt(&live)? };
             tracee.set_registers(&program).during(FOLLOWING)?;
-            self.ending.survivors += 1;
+            thread.session.mark_incomplete("processes that outlived the program ran on untraced");
         }
         tracee.detach().during(FOLLOWING)?;
         self.forget(tracee);
@@ -258,8 +273,19 @@ impl Tracer<'_> {
         if let Some(delivery) = task.delivery.take() {
             live = delivery.registers;
         }
-        served.thread.interrupt(&live)?;
-        task.leave_space();
+        let thread = Arc::clone(&served.thread);
+        // A thread that is killed as it makes a child does not tell of it.
+        if live.rip == thread.space.cache_address(label::returned())
+            && Call::of(thread.block()).is_clone()
+            && let Ok(child @ 1..) = i32::try_from(live.rax)
+        {
+            self.cloned(tracee, Tracee(child as u32))?;
+        }
+        if thread.has_run() {
+            thread.interrupt(&live)?;
+        }
+        drop(thread);
+        self.task(tracee).leave_space();
         Ok(())
     }
 

@@ -95,8 +95,10 @@ impl Tracer<'_> {
     }
 
     /// A thread has made a thread or a process.
-    pub(super) fn cloned(&mut self, parent: Tracee) -> Result<(), Error> {
-        let child = parent.other_thread().during(FOLLOWING)?;
+    pub(super) fn cloned(&mut self, parent: Tracee, child: Tracee) -> Result<(), Error> {
+        if self.tasks.contains_key(&child) {
+            return Ok(());
+        }
         let event = self.unclaimed.remove(&child).map_or_else(|| child.wait(), Ok);
         let by_job_control = match event {
             Ok(Event::Paused { by_job_control }) => by_job_control,

@@ -4,7 +4,7 @@ use iced_x86::{Encoder, Instruction};
 
 use super::marks::{self, Mark, Place, Undo};
 use crate::software::runtime::label;
-use crate::software::runtime::shared::CodeMemory;
+use crate::software::runtime::shared::{CACHE_SIZE, CodeMemory};
 
 /// A branch that leaves its fragment, or a part of it that has not been written yet.
 #[derive(Clone, Copy)]
@@ -49,14 +49,14 @@ pub struct Assembler {
 
 impl Assembler {
     pub fn new(memory: CodeMemory) -> Self {
-        let (start, lowest_stub) = (label::end(), memory.size);
+        let (start, lowest_stub) = (label::end(), CACHE_SIZE);
         let encoder = Encoder::new(64);
         Assembler { memory, code: Vec::new(), start, lowest_stub, marks: Vec::new(), encoder }
     }
 
     /// Starts again. No thread may be in the code.
     pub fn clear(&mut self) {
-        (self.start, self.lowest_stub) = (label::end(), self.memory.size);
+        (self.start, self.lowest_stub) = (label::end(), CACHE_SIZE);
         self.marks.clear();
     }
 

@@ -3,11 +3,11 @@
 //! Threads run all the while. New code is complete before one store makes it reachable, and dead
 //! code stays intact, only unreachable, until the whole cache is cleared.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasherDefault, Hasher};
 use std::ops::Range;
 
 use iced_x86::InstructionInfoFactory;
-use rustc_hash::FxHashMap;
 
 use super::assembler::{Assembler, Exit};
 use super::emit::{Emitted, emit};
@@ -19,6 +19,25 @@ use crate::software::runtime::shared::{CodeMemory, PAGE, TABLE_ENTRIES};
 
 /// Ends a list. The first element of each vector of list nodes is unused.
 const NONE: u32 = 0;
+
+/// Puts the addresses of one page in neighbouring buckets. Translation works through a page or two
+/// at a time, and would otherwise spend much of its time on misses of the processor's cache.
+#[derive(Default)]
+struct NearbyHasher(u64);
+
+impl Hasher for NearbyHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+        let address = u64::from_ne_bytes(bytes.try_into().expect("the keys are addresses"));
+        let bucket = ((address / PAGE).wrapping_mul(ODD) >> 32) + address % PAGE / 8;
+        // The table takes its bucket from the low bits, and compares the high ones first.
+        self.0 = address.wrapping_mul(ODD) & !0 << 40 | bucket;
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
 
 /// An address that direct branches lead to.
 #[derive(Clone, Copy, Default)]
@@ -70,7 +89,7 @@ pub enum Way {
 pub struct Cache {
     code: Assembler,
     emitted: Emitted,
-    entries: FxHashMap<u64, Entry>,
+    entries: HashMap<u64, Entry, BuildHasherDefault<NearbyHasher>>,
     entry_addresses: Vec<u64>,
     links: Vec<Link>,
     pads: Vec<Pad>,
@@ -94,7 +113,7 @@ impl Cache {
         let mut cache = Cache {
             code: Assembler::new(memory),
             emitted: Emitted::default(),
-            entries: FxHashMap::default(),
+            entries: HashMap::default(),
             entry_addresses: Vec::new(),
             links: Vec::new(),
             pads: Vec::new(),

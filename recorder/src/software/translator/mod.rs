@@ -42,7 +42,10 @@ use super::runtime::shared::{CodeMemory, PAGE, ThreadArea};
 use super::session::Session;
 
 /// A miss costs as much as several translations, so each brings up to this many more.
-const AHEAD: usize = 32;
+const AHEAD: usize = 56;
+/// This many of them come before the answer. The rest overlap with the thread's waking up.
+const AHEAD_AT_ONCE: usize = 24;
+const AHEAD_BETWEEN_REQUESTS: usize = 8;
 /// Generated code is less likely to be run as it is now.
 const AHEAD_IN_SAVED_CODE: usize = 4;
 
@@ -79,6 +82,8 @@ pub struct Translator {
     fragment: Fragment,
     info: InstructionInfoFactory,
     queue: VecDeque<(u64, Way)>,
+    /// How many more of the queue to translate.
+    ahead: usize,
     /// Code that the recording needs before the next translations are published.
     unsaved: Vec<(u64, Vec<u8>)>,
 }
@@ -104,6 +109,7 @@ impl Translator {
             fragment: Fragment::default(),
             info: InstructionInfoFactory::new(),
             queue: VecDeque::new(),
+            ahead: 0,
             unsaved: Vec::new(),
         })
     }
@@ -168,15 +174,23 @@ impl Translator {
             }
             self.queue.clear();
             self.add_fragment(way);
-            let ahead = if self.fragment.window.must_save { AHEAD_IN_SAVED_CODE } else { AHEAD };
-            self.translate_ahead(ahead);
-            self.publish();
+            let is_saved = self.fragment.window.must_save;
+            self.ahead = if is_saved { AHEAD_IN_SAVED_CODE } else { AHEAD };
+            self.translate_some_ahead(AHEAD_AT_ONCE);
         }
         let offset = self.cache.entry(address).filter(|_| way == Way::Direct);
         Ok(Translated::At(self.cache_address + u64::from(offset.unwrap_or_else(label::look_up))))
     }
 
-    fn translate_ahead(&mut self, mut budget: usize) {
+    /// Translates a little of what may run after the last miss. Returns whether more is left.
+    pub fn translate_ahead(&mut self) -> bool {
+        self.translate_some_ahead(AHEAD_BETWEEN_REQUESTS);
+        self.ahead > 0
+    }
+
+    fn translate_some_ahead(&mut self, count: usize) {
+        let mut budget = count.min(self.ahead);
+        self.ahead -= budget;
         while budget > 0
             && self.cache.has_room()
             && let Some((address, way)) = self.queue.pop_front()
@@ -186,6 +200,10 @@ impl Translator {
                 budget -= 1;
             }
         }
+        if budget > 0 {
+            self.ahead = 0;
+        }
+        self.publish();
     }
 
     /// The instruction at `address` and how it is translated.
@@ -257,10 +275,10 @@ impl Translator {
         }
         self.fragment.plan(&mut self.info);
         let exits = self.cache.add(&self.fragment, way, &mut self.info);
-        self.queue.extend(exits.iter().rev().map(|exit| (exit.target, Way::Direct)));
+        self.queue.extend(exits.iter().map(|exit| (exit.target, Way::Direct)));
         let last = self.fragment.steps.last().map(|step| step.kind);
         if matches!(last, Some(Kind::Call | Kind::IndirectCall | Kind::SystemCall)) {
-            self.queue.push_front((range.end, Way::IndirectAhead));
+            self.queue.push_back((range.end, Way::IndirectAhead));
         }
     }
 
