@@ -79,11 +79,16 @@ static void *run_until_done(void *code) {
 
 // Other threads run the code while it changes, and make no system calls.
 static void changed_under_threads(void) {
-    volatile uint64_t *code = (uint64_t *)allocate(PAGE, RWX);
-    *code = version(0);
+    // Only the target of a jump changes, so that no thread finds itself inside an instruction.
+    volatile unsigned char *code = allocate(PAGE, RWX);
+    memcpy((void *)code, "\xeb\x06", 2);
+    for (int i = 0; i < 3; i++) {
+        // One more for the jump.
+        ((uint64_t *)code)[1 + i] = version(i) + 0x100;
+    }
     pthread_t threads[] = {start(run_until_done, (void *)code), start(run_until_done, (void *)code)};
     for (int i = 0; i < 300; i++) {
-        *code = version(i);
+        code[1] = 6 + 8 * (i % 3);
         run((void *)code);
         if (i % 4 == 0) usleep(50);
     }
