@@ -12,10 +12,8 @@ mod outputs;
 mod perf_script;
 #[cfg(feature = "libipt")]
 mod libipt;
-mod manual;
 mod phrases;
 mod reading;
-mod phrases;
 mod record;
 mod software;
 mod support;
