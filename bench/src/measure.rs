@@ -11,6 +11,8 @@ use anyhow::{Context, Result, ensure};
 
 const MOST_RUNS: usize = 9;
 
+type Reader<'a> = &'a mut dyn FnMut(&mut dyn Read) -> io::Result<()>;
+
 /// A command, run in a fixed environment. Any status but 0 is an error.
 #[derive(Clone)]
 pub struct Job {
@@ -48,7 +50,7 @@ impl Job {
     }
 
     /// Runs once, handing standard output to `read`. Without one it goes to `/dev/null`.
-    fn run(&self, read: Option<&mut dyn FnMut(&mut dyn Read) -> io::Result<()>>) -> Result<Usage> {
+    fn run(&self, read: Option<Reader<'_>>) -> Result<Usage> {
         let mut command = Command::new(&self.words[0]);
         command.args(&self.words[1..]).current_dir(&self.folder).env_clear();
         // The system's own programs, not a version manager's shims, and the same hashes each time.

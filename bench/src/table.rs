@@ -88,12 +88,13 @@ impl Table {
 
     /// Prints the means and the targets.
     pub fn finish(self) {
-        let summaries: [(_, fn(&Column) -> String); 2] =
-            [("Geometric mean", Column::mean_cell), ("Target", Column::target_cell)];
-        for (name, cell) in summaries {
-            if self.0.iter().any(|column| !cell(column).is_empty()) {
-                print_row(name, self.0.iter().map(cell));
-            }
+        self.summary("Geometric mean", Column::mean_cell);
+        self.summary("Target", Column::target_cell);
+    }
+
+    fn summary(&self, name: &str, cell: fn(&Column) -> String) {
+        if self.0.iter().any(|column| !cell(column).is_empty()) {
+            print_row(name, self.0.iter().map(cell));
         }
     }
 }

@@ -2,7 +2,9 @@
 
 import collections
 import heapq
+import itertools
 import json
+import pathlib
 import re
 import sys
 
@@ -22,11 +24,13 @@ class Trie:
 
 
 trie, pairs, sizes = Trie(), collections.Counter(), []
-for number, line in enumerate(open(sys.argv[1])):
+for number, line in enumerate(pathlib.Path(sys.argv[1]).read_text().splitlines()):
     words = re.findall(r"[a-z]+", line)
     for word in words:
         trie.add(word)
-    pairs.update(zip(words, words[1:]))
-    record = json.loads(json.dumps({"line": number, "words": sorted(set(words), key=len)}))
+    pairs.update(itertools.pairwise(words))
+    record = json.loads(
+        json.dumps({"line": number, "words": sorted(set(words), key=len)})
+    )
     heapq.heappush(sizes, (len(record["words"]), f"{number:08d}"))
 print(trie.size(), pairs.most_common(3), heapq.nlargest(3, sizes))

@@ -6,12 +6,12 @@ use super::MIB;
 use crate::lab::{Lab, remove};
 use crate::table::{Table, Target, figure};
 
-const OUTPUTS: [&str; 11] = [
+/// `--lcov` is missing because it needs the programs' sources.
+const OUTPUTS: [&str; 10] = [
     "report",
     "report --callgrind -o -",
     "report --folded -o -",
     "report --flamegraph -o -",
-    "report --lcov -o -",
     "report --perfetto -o -",
     "report --parquet",
     "trace --calls",
