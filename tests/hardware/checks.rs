@@ -55,15 +55,6 @@ impl Scratch {
         self.calls_with(&[])
     }
 
-    /// Waits until a recording that is still being written shows this many calls.
-    #[track_caller]
-    pub fn wait_for_calls(&self, function: &str, count: u64) {
-        wait_until("the calls are in the file", || {
-            self.ptprof(&["trace", "--last", "1"]).status == Some(0)
-                && self.calls().get(function) >= Some(&count)
-        });
-    }
-
     /// Asserts a trace without gaps that has these calls.
     #[track_caller]
     pub fn assert_calls(&self, expected: &[(&str, u64)]) {
@@ -83,14 +74,16 @@ impl Scratch {
         packets.split_whitespace().any(|word| word.eq_ignore_ascii_case(name))
     }
 
-    /// The lines that `perf script` prints for each instruction. Samples of software events are
-    /// left out. perf reads pipe format only from a pipe.
-    pub fn perf_instructions(&self, fields: &str) -> String {
+    /// The `fields` that `perf script` prints for each instruction.
+    pub fn perf_instructions(&self, fields: &str) -> Vec<String> {
+        // perf reads pipe format only from a pipe.
         let is_pipe_format = fs::read(self.path(FILE)).unwrap()[8] == 16;
         let input = if is_pipe_format { "-" } else { FILE };
         let script =
-            format!("cat {FILE} | perf script -i {input} --itrace=i1i --ns -F hw:{fields} -F sw:");
-        self.run("sh", &["-c", &script]).success().stdout
+            format!("cat {FILE} | perf script -i {input} --itrace=i1i --ns -F event,{fields}");
+        let samples = self.run("sh", &["-c", &script]).success().stdout;
+        let instructions = samples.lines().filter_map(|line| line.split_once("instructions:u:"));
+        instructions.map(|(before, after)| [before, after].concat()).collect()
     }
 
     /// Asserts that perf, and libipt if it is built in, find the same instructions.
@@ -99,7 +92,7 @@ impl Scratch {
         let ours = self.sequences(&[]);
         assert!(ours.values().map(Vec::len).sum::<usize>() > 500);
         let mut perfs = Sequences::new();
-        for line in self.perf_instructions("tid,ip").lines() {
+        for line in self.perf_instructions("tid,ip") {
             let (tid, address) = line.trim().split_once(' ').unwrap();
             perfs.entry(tid.parse().unwrap()).or_default().push(hex(address));
         }

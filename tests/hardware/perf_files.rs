@@ -95,17 +95,20 @@ fn pipe_format() {
 fn snapshots_that_overlap() {
     let scratch = Scratch::new();
     let mut perf = perf_record(&scratch);
-    // Small PSB periods, as perf joins snapshots at a PSB.
-    perf.args(["-e", "intel_pt/psb_period=0/u", "-S", "-m", "64,64", &SERVER.path()]);
-    let mut server = Server::start(&mut perf);
-    for number in 1..=3 {
-        server.request();
+    // One ring of 32 KiB, with small PSB periods, as snapshots are joined at a PSB.
+    perf.args(["-e", "intel_pt/psb_period=0/u", "-S", "-m", "64,8"]);
+    let mut server = Server::start(perf.args(["taskset", "-c", "0", &SERVER.path()]));
+    (0..60).for_each(|_| server.request());
+    let size = || scratch.path(FILE).metadata().unwrap().len();
+    let calls = [(); 2].map(|()| {
+        let before = size();
         send_signal("USR2", server.pid().into());
-        scratch.wait_for_calls("in_new_thread", number * 70);
-    }
+        wait_until("the snapshot is written", || size() >= before + (32 << 10));
+        scratch.calls()["in_new_thread"]
+    });
     server.stop();
-    // Each snapshot repeats the earlier ones, and no call is counted twice.
-    assert_eq!(scratch.calls()["in_new_thread"], 3 * 70);
+    assert!((1..60 * 70).contains(&calls[0]), "the ring has wrapped: {calls:?}");
+    assert_eq!(calls[1], calls[0], "what both snapshots hold is counted once");
 }
 
 #[test]

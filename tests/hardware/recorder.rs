@@ -86,7 +86,9 @@ fn each_sigusr2_saves_a_snapshot() {
         wait_until("the snapshot is taken", || {
             fs::read_to_string(scratch.path("log")).unwrap().contains(&format!("snapshot {number}"))
         });
-        scratch.wait_for_calls("in_new_thread", 70);
+        wait_until("it can be read while the recorder runs on", || {
+            scratch.ptprof(&["report", "--json"]).stdout.contains("in_new_thread")
+        });
     }
     server.stop();
     // Tracing pauses for a snapshot, and what follows is usable only from a PSB on.

@@ -36,7 +36,7 @@ fn assert_times_agree_with_perf(scratch: &Scratch) {
     const NEAR: usize = 200;
     const SLACK_NS: u64 = 1000;
     let perfs =
-        Vec::from_iter(scratch.perf_instructions("time").lines().map(|line| {
+        Vec::from_iter(scratch.perf_instructions("time").iter().map(|line| {
             line.trim().trim_end_matches(':').replace('.', "").parse::<u64>().unwrap()
         }));
     let recording = Recording::open(&scratch.path(FILE), &OpenOptions::default()).unwrap();
