@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 
 use crate::measure::{self, Job, Usage};
-use crate::workload::Workload;
+use crate::workload::{Program, Workload};
 use crate::{Options, unpack};
 
 pub struct Lab {
@@ -55,7 +56,13 @@ impl Lab {
 
     /// The chosen programs, with inputs of `scale` times the chosen size.
     pub fn workloads(&self, scale: f64) -> Result<Vec<Workload>> {
+        self.workloads_or(Program::value_variants(), scale)
+    }
+
+    /// The same, with the `usual` programs if none were chosen.
+    pub fn workloads_or(&self, usual: &[Program], scale: f64) -> Result<Vec<Workload>> {
         let Options { programs, seed, work, .. } = &self.options;
+        let programs = if programs.is_empty() { usual } else { programs };
         let scale = scale * self.options.scale;
         programs.iter().map(|&program| Workload::prepare(program, scale, *seed, work)).collect()
     }

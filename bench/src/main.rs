@@ -25,7 +25,7 @@ pub struct Options {
     /// What to measure [default: all but record-only and large]
     sections: Vec<Section>,
 
-    /// The programs to record [default: all]
+    /// The programs to record [default: all; xz, python3 and cc1 in the hardware section]
     #[arg(long, value_delimiter = ',')]
     programs: Vec<Program>,
 
@@ -46,7 +46,7 @@ pub struct Options {
     scale: f64,
 
     /// Size of the inputs in the perf section, relative to --scale
-    #[arg(long, default_value_t = 0.1)]
+    #[arg(long, default_value_t = 0.05)]
     perf_scale: f64,
 
     /// Size of the inputs in the large section, relative to --scale
@@ -54,7 +54,7 @@ pub struct Options {
     large_scale: f64,
 
     /// Each command is repeated for this long, at most nine times, and the median is taken
-    #[arg(long, value_name = "SECONDS", default_value_t = 1.5)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 1.0)]
     patience: f64,
 
     /// The hardware section also measures the *.data files here, each of one process
@@ -64,9 +64,6 @@ pub struct Options {
 
 fn main() -> Result<()> {
     let mut options = Options::parse();
-    if options.programs.is_empty() {
-        options.programs = Program::value_variants().to_vec();
-    }
     if options.sections.is_empty() {
         let all = Section::value_variants().iter().copied();
         options.sections = all.filter(|section| section.is_default()).collect();

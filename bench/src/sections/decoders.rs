@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use crate::hardware::{self, Variant};
 use crate::lab::{Lab, keep, size_on_disk};
 use crate::table::{Table, Target, figure, ratio};
+use crate::workload::Program;
 
 const ONE_JOB: [&str; 2] = ["--jobs", "1"];
 
@@ -73,17 +74,28 @@ pub fn hardware(lab: &Lab) -> Result<()> {
         let columns = vec![
             figure("Instructions", " G"),
             figure("File", " MB"),
-            figure("ptprof", " s"),
             figure(&system, " s"),
+            figure("`report --callgrind`", " s"),
+            ratio("Ratio", Target::Mean(8.0)),
+            figure("`report --json`", " s"),
             ratio("Ratio", Target::Mean(8.0)),
         ];
-        Table::start(&format!("`report --callgrind --jobs 1` on {heading}"), note, "Trace", columns)
+        let note = format!(
+            "{note} `--callgrind` also works out every timestamp, for its `Ns` event. `--json` \
+             does not, nor does libipt."
+        );
+        Table::start(&format!("One job against libipt on {heading}"), &note, "Trace", columns)
     };
     let row = |table: &mut Table, name: &str, recording: &Path| -> Result<u64> {
         let (ours, instructions) = lab.report_callgrind(recording, &ONE_JOB)?;
         let theirs = walk(lab, "libipt-system", recording, instructions)?;
         let (billions, megabytes) = (instructions as f64 / 1e9, size_on_disk(recording)? / 1e6);
-        table.row(name, &[billions, megabytes, ours.cpu, theirs, theirs / ours.cpu]);
+        let untimed = lab.measure_reading("report --json --jobs 1", recording)?.cpu;
+        let (timed_ratio, untimed_ratio) = (theirs / ours.cpu, theirs / untimed);
+        table.row(
+            name,
+            &[billions, megabytes, theirs, ours.cpu, timed_ratio, untimed, untimed_ratio],
+        );
         Ok(instructions)
     };
 
@@ -94,7 +106,8 @@ pub fn hardware(lab: &Lab) -> Result<()> {
             variant.description
         );
         let mut table = start(&format!("{} traces", variant.name), &note);
-        for workload in lab.workloads(1.0)? {
+        // All seven would take five minutes. These are a threaded, an interpreted and a large one.
+        for workload in lab.workloads_or(&[Program::Xz, Program::Python3, Program::Cc1], 1.0)? {
             let original = lab.recording(&workload)?;
             let path = workload.folder.join(variant.name).with_extension("data");
             keep(&path, |path| hardware::simulate(&original, variant, path))?;
