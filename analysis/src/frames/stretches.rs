@@ -97,10 +97,10 @@ impl Machine<'_, '_> {
         clock: &Cost,
         observer: &mut impl FrameObserver,
     ) {
-        if self.stack.stretch.is_some() {
+        if let Some((start, stretch)) = self.stack.stretch.take() {
             let indices = 1..self.stack.frames.len();
             let parked = indices.filter_map(|index| self.seed_of(index)).collect();
-            self.stack.stretch.as_mut().expect("it was just checked").1.parked = parked;
+            self.stack.stretch = Some((start, Stretch { parked, ..stretch }));
         }
         // The function that switches is done: the stack goes on after its call.
         self.close_above(self.newest_call() - 1, clock, observer);

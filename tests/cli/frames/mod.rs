@@ -57,7 +57,7 @@ macro_rules! c_programs {
     )*};
 }
 
-c_programs!(tail_calls, stubs, recursion, longjmp, signals, fibers, fork);
+c_programs!(tail_calls, stubs, recursion, longjmp, signals, fibers, longjmp_fibers, fork);
 
 #[test]
 fn fibers_with_a_switch_of_their_own() {
