@@ -14,7 +14,6 @@ mod perf_script;
 mod libipt;
 mod phrases;
 mod reading;
-mod phrases;
 mod record;
 mod software;
 mod support;
