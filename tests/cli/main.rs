@@ -7,11 +7,11 @@ mod damage;
 mod frames;
 mod import;
 mod known_flow;
+#[cfg(feature = "libipt")]
+mod libipt;
 mod manual;
 mod outputs;
 mod perf_script;
-#[cfg(feature = "libipt")]
-mod libipt;
 mod phrases;
 mod reading;
 mod record;

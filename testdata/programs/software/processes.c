@@ -78,6 +78,21 @@ static void *exec_leaf(void *unused) {
     _exit(97);
 }
 
+// Children are killed at every stage of starting a program, some just after another signal.
+static void killed_while_starting(void) {
+    for (int i = 0; i < 60; i++) {
+        pid_t child;
+        char *arguments[] = {program, "linger_quietly", NULL};
+        CHECK(posix_spawn(&child, program, NULL, NULL, arguments, environ) == 0);
+        if (i % 3) usleep(i * i);
+        if (i % 2) kill(child, SIGWINCH);
+        kill(child, SIGKILL);
+        CHECK(status_of(child) == SIGKILL);
+    }
+}
+
+static void linger_quietly(void) { pause(); }
+
 static void children(void) {
     pid_t child = fork();
     if (child == 0) {
@@ -176,4 +191,5 @@ static void long_run(void) {
 
 SCENARIOS(SCENARIO(many_threads), SCENARIO(exit_under_threads), SCENARIO(leaf), SCENARIO(children),
           SCENARIO(exec_from_thread), SCENARIO(first_thread_exits), SCENARIO(descriptors),
-          SCENARIO(daemonise), SCENARIO(linger), SCENARIO(long_run), SCENARIO(killed_while_forking))
+          SCENARIO(daemonise), SCENARIO(linger), SCENARIO(long_run), SCENARIO(killed_while_forking),
+          SCENARIO(killed_while_starting), SCENARIO(linger_quietly))

@@ -12,6 +12,7 @@ use crate::support::{Scratch, wait_until};
 scenarios! { "processes.c":
     a_process_ends_under_its_running_threads => "exit_under_threads",
     the_child_of_a_killed_parent_runs => "killed_while_forking",
+    children_are_killed_as_they_start => "killed_while_starting",
     a_second_thread_calls_exec => "exec_from_thread",
     the_first_thread_exits_before_the_others => "first_thread_exits",
     no_descriptor_is_added => "descriptors",

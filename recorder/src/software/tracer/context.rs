@@ -73,9 +73,14 @@ impl Thread {
         self.block().state.load(SeqCst) == state::NATIVE && !self.space.cache.contains(&live.rip)
     }
 
-    /// Whether the thread has run since the tracer last gave it registers.
-    pub fn has_run(&self) -> bool {
-        self.block().state.load(SeqCst) != state::ENTERING
+    /// Whether a dying thread's registers say how far it got. They do not if it was killed while
+    /// the tracer was setting them, or after an `exec` that it had no time to tell of.
+    pub fn is_told_by(&self, live: &UserRegisters) -> bool {
+        match self.block().state.load(SeqCst) {
+            state::ENTERING => false,
+            state::IN_KERNEL => self.space.cache.contains(&live.rip),
+            _ => true,
+        }
     }
 
     /// Takes a stopped thread out of whatever it was doing, and its trace up to there. Returns

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
-use super::ptrace::{Event, Tracee, UserRegisters};
+use super::ptrace::{Event, Tracee, UserRegisters, killed};
 use crate::procfs::{self, Mapping, VDSO};
 use crate::software::lock;
 use crate::software::runtime::shared::{
@@ -27,11 +27,6 @@ pub struct Injector<'a> {
     unhandled: &'a mut Vec<(Tracee, Event)>,
     /// Job control has tried to stop the thread.
     was_stopped: bool,
-}
-
-/// The error of a thread that has been killed.
-fn killed() -> io::Error {
-    io::Error::from_raw_os_error(libc::ESRCH)
 }
 
 impl<'a> Injector<'a> {

@@ -229,9 +229,10 @@ impl Tracer<'_> {
 
     fn paused(&mut self, tracee: Tracee, by_job_control: bool) -> Result<(), Error> {
         let task = self.task(tracee);
-        if let (Some(delivery), Some(served)) = (task.delivery.take(), &task.served) {
+        if let (Some(delivery), Some(served)) = (task.delivery, &task.served) {
             delivery.finish(tracee, &served.thread)?;
         }
+        task.delivery = None;
         if task.pid == self.launch.pid() {
             self.session.set_program_stopped(by_job_control);
         }
@@ -281,7 +282,7 @@ impl Tracer<'_> {
         {
             self.cloned(tracee, Tracee(child as u32))?;
         }
-        if thread.has_run() {
+        if thread.is_told_by(&live) {
             thread.interrupt(&live)?;
         }
         drop(thread);

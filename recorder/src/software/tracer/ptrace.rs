@@ -76,6 +76,11 @@ pub fn next_event(may_block: bool) -> io::Result<Option<(Tracee, Event)>> {
     wait(-1, if may_block { 0 } else { libc::WNOHANG })
 }
 
+/// The error of a thread that has been killed.
+pub fn killed() -> io::Error {
+    io::Error::from_raw_os_error(libc::ESRCH)
+}
+
 /// Kills the process of a traced thread that has not been reaped.
 pub fn kill(tid: u32) {
     // SAFETY: it touches no memory.
@@ -164,7 +169,9 @@ impl Tracee {
     /// The new thread after [`Event::Cloned`]; the thread's former id after [`Event::Executed`].
     pub fn other_thread(self) -> io::Result<Tracee> {
         // SAFETY: the request fills in an unsigned long.
-        unsafe { self.get::<u64>(libc::PTRACE_GETEVENTMSG as _, 0) }.map(|tid| Tracee(tid as u32))
+        let tid: u64 = unsafe { self.get(libc::PTRACE_GETEVENTMSG as _, 0) }?;
+        // The message of a thread that has been killed since is its exit status.
+        if self.has_left_stop() { Err(killed()) } else { Ok(Tracee(tid as u32)) }
     }
 
     /// `si_code` and `si_addr` of the signal that the thread is about to get.
