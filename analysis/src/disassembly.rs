@@ -4,11 +4,14 @@ use iced_x86::{Decoder, DecoderOptions, Formatter, Instruction, IntelFormatter, 
 use ptprof_decoder::CodeAddress;
 
 use crate::Analysis;
+use crate::symbols::shorten;
 
 /// Writes instructions in Intel's syntax, with a location for each direct branch's target.
 pub(crate) struct Disassembler<'a, 'r> {
     analysis: &'a Analysis<'r>,
     formatter: IntelFormatter,
+    /// A target's location is shortened to this many characters.
+    pub name_width: usize,
 }
 
 impl<'a, 'r> Disassembler<'a, 'r> {
@@ -21,7 +24,7 @@ impl<'a, 'r> Disassembler<'a, 'r> {
         options.set_space_after_operand_separator(true);
         options.set_rip_relative_addresses(true);
         options.set_show_branch_size(false);
-        Self { analysis, formatter }
+        Self { analysis, formatter, name_width: usize::MAX }
     }
 
     /// `None` where there is no code, or no whole instruction.
@@ -38,7 +41,8 @@ impl<'a, 'r> Disassembler<'a, 'r> {
         match direct_target(&instruction) {
             Some(address) => {
                 self.formatter.format_mnemonic(&instruction, &mut text);
-                text + " " + &self.analysis.symbols.location(CodeAddress { address, ..at })
+                let location = self.analysis.symbols.location(CodeAddress { address, ..at });
+                text + " " + &shorten(&location, self.name_width)
             }
             None => {
                 self.formatter.format(&instruction, &mut text);

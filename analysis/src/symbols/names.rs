@@ -128,7 +128,7 @@ pub fn is_named(name: &str, wanted: &str) -> bool {
 }
 
 /// Fits a name into `width` characters. Parameter and template lists go first, from the
-/// innermost out; then the leading qualifiers.
+/// innermost out; then the return type and the like; then the leading qualifiers.
 pub fn shorten(name: &str, width: usize) -> String {
     let fits = |text: &str| text.chars().nth(width).is_none();
     let mut short = name.to_owned();
@@ -141,12 +141,29 @@ pub fn shorten(name: &str, width: usize) -> String {
     if fits(&short) {
         return short;
     }
+    short = bare(&short);
+    if fits(&short) {
+        return short;
+    }
     // The end of a qualified name says the most; of any other, the start.
     let characters: Vec<char> = short.chars().collect();
     let Some(room) = width.checked_sub(1) else { return String::new() };
     let head = if short.contains("::") { room / 4 } else { room - room / 4 };
     let tail = &characters[characters.len() - (room - head)..];
     characters[..head].iter().chain(&['…']).chain(tail).collect()
+}
+
+/// Leaves only the qualified name, and any offset, of a C++ function whose lists are elided.
+fn bare(elided: &str) -> String {
+    let lists = ["(…)", "()"].iter().filter_map(|list| elided.rfind(list)).max();
+    let Some((name, rest)) = lists.map(|start| elided.split_at(start)) else {
+        return elided.into();
+    };
+    let name = name.replace("(anonymous namespace)::", "");
+    let before_operator = name.split("operator").next().unwrap_or_default();
+    let name = &name[before_operator.rfind(' ').map_or(0, |space| space + 1)..];
+    let offset = rest.find(".cold+").or(rest.find("+0x")).map_or("", |start| &rest[start..]);
+    name.replace("<…>", "").replace("(…)", "") + offset
 }
 
 /// Replaces the contents of lists with an ellipsis.
@@ -246,6 +263,12 @@ mod tests {
         assert_eq!(shorten("A<int>::operator<<(std::ostream&)", 20), "A<…>::operator<<(…)");
         assert_eq!(shorten("<Vec<fn() -> u8> as Drop>::drop", 25), "<Vec<…> as Drop>::drop");
         assert_eq!(shorten("alpha::beta::gamma::delta", 13), "alp…ma::delta");
+        assert_eq!(
+            shorten("void std::sort<int*>(int*) [clone .isra.0]+0x1a", 20),
+            "std::sort+0x1a"
+        );
+        assert_eq!(shorten("bool Less::operator()<int>(int, int) const", 20), "Less::operator()");
+        assert_eq!(shorten("A<int>::operator bool() const", 20), "A::operator bool");
         for width in 0..70 {
             assert!(shorten(name, width).chars().count() <= width);
         }

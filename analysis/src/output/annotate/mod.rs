@@ -185,7 +185,8 @@ impl Writer<'_, '_> {
         let offset = format!("{}+{offset:#x}", if extent.is_cold { ".cold" } else { "" });
         let start = format!("{}      {:x} {offset:8} ", self.count(executions), at.address);
         let room = self.screen.width.saturating_sub(start.len()).max(LEAST_ROOM);
-        let text = shorten(&self.disassembler.text(at, listed.bitness), room);
+        self.disassembler.name_width = room - "call ".len();
+        let text = self.disassembler.text(at, listed.bitness);
         let split = match listed.taken.filter(|_| executions > 0) {
             None => String::new(),
             Some(0) => format!("never taken, not taken {}", grouped(executions)),

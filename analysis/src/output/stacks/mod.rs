@@ -87,7 +87,7 @@ impl Stacks {
         let folded = text(&String::from_utf8_lossy(&folded));
         let mut palette = palette(&folded);
         let mut options = Options::default();
-        options.title = text(&shorten(&overview.command, 100));
+        options.title = text(&super::Screen::default().clip(&overview.command));
         options.subtitle = Some(text(&super::one_line(&notes.join(". "))));
         options.count_name = "instructions".into();
         options.palette_map = Some(&mut palette);

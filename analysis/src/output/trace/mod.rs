@@ -24,12 +24,13 @@ use ptprof_decoder::{InOrder, ThreadId};
 use self::collect::Collector;
 use self::order::{Joiner, Sink};
 use super::one_line;
+use crate::disassembly::Disassembler;
 use crate::profile::ControlFlow;
 use crate::replay::Needs;
 use crate::symbols::shorten;
 use crate::{Analysis, Profile, ProfileOptions, ThreadGap};
 
-/// A byte of trace becomes hundreds of bytes of text, so batches are small.
+/// A byte of trace becomes hundreds of bytes of text, so batches that are printed are small.
 const BATCH_BYTES: u64 = 32 << 10;
 /// Longer names are shortened.
 const NAME_WIDTH: usize = 100;
@@ -106,7 +107,8 @@ pub fn write(
     let joiner = InOrder::new(Joiner::new(&context));
     let sink = InOrder::new(Sink::new(options.last, out));
     let frames = options.unit == Unit::Calls || options.last.is_some();
-    let needs = Needs { frames, time: false, batch_bytes: BATCH_BYTES };
+    let batch_bytes = options.last.map_or(BATCH_BYTES, |_| Needs::default().batch_bytes);
+    let needs = Needs { frames, time: false, batch_bytes };
     drop(analysis.replay(&needs, || Collector::new(&context, &joiner, &sink)));
 
     sink.into_inner().finish(analysis)?;
@@ -122,6 +124,12 @@ fn write_incompleteness(analysis: &Analysis<'_>, out: &mut dyn Write) -> io::Res
 fn thread_line(analysis: &Analysis<'_>, thread: ThreadId) -> String {
     let thread = &analysis.recording.threads()[thread.0 as usize];
     format!("# thread {} of process {} ({})\n", thread.tid, thread.pid, one_line(&thread.name))
+}
+
+fn disassembler<'a, 'r>(analysis: &'a Analysis<'r>) -> Disassembler<'a, 'r> {
+    let mut disassembler = Disassembler::new(analysis);
+    disassembler.name_width = NAME_WIDTH;
+    disassembler
 }
 
 fn short(name: &str) -> String {

@@ -5,8 +5,7 @@ use ptprof_decoder::{CodeAddress, ExitKind, StepId, Steps, Target};
 use super::calls::CallTexts;
 use super::collect::Item;
 use super::runs::RunTexts;
-use super::{Context, short};
-use crate::disassembly::Disassembler;
+use super::{Context, disassembler, short};
 use crate::source::{lines_at, short_line};
 
 pub(super) struct Renderer<'a, 'r> {
@@ -66,11 +65,11 @@ impl<'a, 'r> Renderer<'a, 'r> {
                 next.address
             ));
         };
-        let text = Disassembler::new(analysis).text(at, last.map_or(64, |run| run.block.bitness()));
+        let text = disassembler(analysis).text(at, last.map_or(64, |run| run.block.bitness()));
         let source = lines_at(analysis.symbols, [at]).remove(0);
         let source = source.map_or(String::new(), |line| format!("  {}", short_line(&line)));
         let location = short(&analysis.symbols.location(at));
-        Some(format!("# stopped before: {location}  {}{source}\n", short(&text)))
+        Some(format!("# stopped before: {location}  {text}{source}\n"))
     }
 
     pub fn forget_steps(&mut self) {

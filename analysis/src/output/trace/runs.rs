@@ -5,8 +5,7 @@ use std::ops::Range;
 use ptprof_decoder::{CodeAddress, ExitKind, Run, RunId, StepId, Steps};
 use rustc_hash::FxHashMap;
 
-use super::{Context, Unit, push_number, short};
-use crate::disassembly::Disassembler;
+use super::{Context, Unit, disassembler, push_number, short};
 use crate::source::{lines_at, short_line};
 
 /// The text before and after a line's clock, as offsets into [`RunTexts::text`].
@@ -89,14 +88,14 @@ impl RunTexts {
         }
 
         let symbols = context.analysis.symbols;
-        let mut disassembler = Disassembler::new(context.analysis);
+        let mut disassembler = disassembler(context.analysis);
         for (&(subject, at), source) in new.iter().zip(lines_at(symbols, new.iter().map(|it| it.1)))
         {
             let detail = match subject {
                 Subject::Run(id) => exit_words(steps.run(id)),
                 Subject::BasicBlock(_) => String::new(),
                 Subject::Instruction { bitness, .. } => {
-                    format!("{:36}  ", short(&disassembler.text(at, bitness)))
+                    format!("{:36}  ", disassembler.text(at, bitness))
                 }
             };
             let before = leading_columns(subject, steps, context);
