@@ -29,6 +29,8 @@ pub(super) struct Skeleton {
     pieces: Vec<(usize, Cost)>,
     /// The calls that a return may yet cancel: the return address, and the call's bone.
     calls: Vec<(u64, usize)>,
+    /// Only the first timestamp since the flow began does more than move the clock.
+    may_lack_time: bool,
 }
 
 impl Skeleton {
@@ -42,6 +44,7 @@ impl Skeleton {
             let mut clock = Cost::default();
             let mut times = piece.times.iter();
             for (stretch, event) in piece.stretches() {
+                self.may_lack_time = true;
                 self.survey_steps(stretch, &mut times, known, batch.steps, &mut clock);
                 if matches!(event, Some(Event::Gap(_) | Event::Exec))
                     || event.is_none() && piece.is_last
@@ -62,8 +65,6 @@ impl Skeleton {
         total: &mut Cost,
     ) {
         let mut clock = *total;
-        // Only the first timestamp of an epoch does more than move the clock.
-        let mut may_start_epoch = true;
         for (index, &id) in ids.iter().enumerate() {
             prefetch_ahead(known, &ids[index..]);
             let meaning = &known[id.0 as usize].meaning;
@@ -73,7 +74,7 @@ impl Skeleton {
                 (Before::Parts, _) => {
                     *total = clock;
                     self.survey_steps(steps.parts(id), times, known, steps, total);
-                    (clock, may_start_epoch) = (*total, true);
+                    clock = *total;
                     continue;
                 }
                 (Before::Return, Some(&(address, bone))) if address == effect.returns_to => {
@@ -82,7 +83,7 @@ impl Skeleton {
                 }
                 _ => {
                     self.keep(Part::Before(id), clock);
-                    may_start_epoch |= effect.before == Before::Irregular;
+                    self.may_lack_time |= effect.before == Before::Irregular;
                 }
             }
             meaning.advance(&mut clock);
@@ -90,7 +91,7 @@ impl Skeleton {
                 After::Nothing => {}
                 After::Tick => {
                     clock.time_ns = clock.time_ns.max(times.next().copied().unwrap_or(0));
-                    if std::mem::take(&mut may_start_epoch) {
+                    if std::mem::take(&mut self.may_lack_time) {
                         self.keep(Part::Tick, clock);
                     }
                 }
