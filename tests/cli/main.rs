@@ -13,6 +13,7 @@ mod manual;
 mod outputs;
 mod perf_script;
 mod phrases;
+mod phrases;
 mod reading;
 mod record;
 mod software;

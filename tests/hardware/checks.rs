@@ -5,6 +5,8 @@ use std::fs;
 use std::io::{Read, Write};
 use std::process::{Child, Command, Stdio};
 
+use ptprof_decoder::{OpenOptions, Recording};
+
 use crate::support::{PTPROF, Run, Scratch, send_signal, wait_until};
 
 /// Where every test's recording is.
@@ -99,16 +101,12 @@ impl Scratch {
         assert_same(&ours, &perfs, "perf");
         // libipt keeps the call of a return that was not compressed, and so goes astray where
         // threads share a CPU and its stack of calls.
-        #[cfg(feature = "libipt")]
-        if ours.len() == 1 || !self.compresses_returns() {
+        // Unlike perf, libipt keeps its return stack at an uncompressed return, and so goes astray
+        // where threads share a CPU.
+        let recording = Recording::open(&self.path(FILE), &OpenOptions::default()).unwrap();
+        if cfg!(feature = "libipt") && (ours.len() == 1 || !recording.config().return_compression) {
             assert_same(&ours, &self.sequences(&["--decoder", "libipt"]), "libipt");
         }
-    }
-
-    #[cfg(feature = "libipt")]
-    fn compresses_returns(&self) -> bool {
-        let recording = ptprof_decoder::Recording::open(&self.path(FILE), &Default::default());
-        recording.unwrap().config().return_compression
     }
 
     #[track_caller]

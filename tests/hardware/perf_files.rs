@@ -48,7 +48,7 @@ fn several_events() {
 #[test]
 #[ignore = "needs Intel PT and perf"]
 fn without_return_compression() {
-    assert_exact(&["-e", "intel_pt/noretcomp/u"], CALLS, DEFAULT_CALLS);
+    assert_exact(&["-e", "intel_pt/noretcomp/u"], FAMILY, FAMILY_CALLS);
 }
 
 #[test]

@@ -20,6 +20,7 @@ fn threads_fork_and_exec_are_followed_by_default() {
 fn perf_decodes_our_file_to_the_same_instructions() {
     record(&[&FAMILY.path()]).assert_same_as_references();
     record(&["--no-return-compression", &FAMILY.path()]).assert_same_as_references();
+    record(&["--no-return-compression", &FAMILY.path()]).assert_same_as_references();
 }
 
 #[test]
