@@ -59,10 +59,7 @@ pub fn record(
             }
         });
     };
-    let settings = software::Settings {
-        compress_returns: !options.no_return_compression,
-        ..Default::default()
-    };
+    let settings = software::Settings { compress_returns: !options.no_return_compression };
     let outcome = software::record(command, &options.output, settings, progress)?;
     if let Some(problem) = why_software {
         let fix = problem.fix().map(|fix| format!("; for Intel PT, {fix}")).unwrap_or_default();
