@@ -210,7 +210,13 @@ impl ThreadGap {
 
     /// A key for sorting that does not depend on which worker met them.
     pub fn order(&self) -> impl Ord + use<> {
-        (self.thread, self.clock, self.gap.time_ns, self.gap.reason.to_string())
+        (
+            self.thread,
+            self.clock,
+            self.gap.time_ns,
+            self.gap.reason.to_string(),
+            self.gap.at.map(|at| at.address),
+        )
     }
 }
 

@@ -339,8 +339,8 @@ impl BlockReader {
 
     /// Appends at most `limit` instructions from `bytes`.
     fn disassemble(&mut self, bytes: &[u8], bitness: u8, limit: usize) -> Stop {
-        /// Keeps offsets within 32 bits, whatever is mapped.
-        const LARGEST_BLOCK: u32 = 1 << 28;
+        /// A trace that leads into a large stretch of zeros must not decode all of it.
+        const LARGEST_BLOCK: u32 = 1 << 22;
         let mut decoder =
             iced_x86::Decoder::new(bitness.into(), bytes, DecoderOptions::NO_INVALID_CHECK);
         let mut instruction = iced_x86::Instruction::default();

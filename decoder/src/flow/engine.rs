@@ -39,7 +39,9 @@ impl<'r> Engine<'r> {
 
     pub fn is_full(&self) -> bool {
         let transitions = self.graph.steps.step_count().max(self.table.used() + self.rare.len());
-        transitions.max(self.graph.state_count()) > Self::LIMIT || self.graph.targets.is_full()
+        transitions.max(self.graph.state_count()) > Self::LIMIT
+            || self.graph.instructions > 64 * Self::LIMIT as u64
+            || self.graph.targets.is_full()
     }
 
     /// Whether the table can be used. It takes a pathological batch to outgrow it.

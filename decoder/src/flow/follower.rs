@@ -201,8 +201,8 @@ impl Follower {
     pub fn lose(&mut self, graph: &mut Graph<'_>, reason: GapReason) {
         self.is_stalled = false;
         self.forget_returns();
-        let at = self.position(graph);
         self.suspend(graph);
+        let at = self.position(graph);
         let rest = self.rest.replace(Rest::Lost).unwrap_or(Rest::Lost);
         if rest != Rest::Lost {
             self.track.steps.extend(matches!(rest, Rest::Open(_)).then(|| rest.close(graph)));

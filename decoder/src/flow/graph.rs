@@ -70,6 +70,8 @@ pub(super) struct Graph<'r> {
     pub recording: &'r Recording,
     pub steps: Steps,
     pub targets: Targets,
+    /// How many instructions all blocks have.
+    pub instructions: u64,
     reader: BlockReader,
     places: Vec<Place>,
     states: Vec<State>,
@@ -90,6 +92,7 @@ impl<'r> Graph<'r> {
             recording,
             steps: Steps::new(),
             targets: Targets::new(),
+            instructions: 0,
             reader: BlockReader::default(),
             places: Vec::new(),
             states: vec![State { place: u32::MAX, position: 0, branch: 0, taken: None }],
@@ -133,6 +136,7 @@ impl<'r> Graph<'r> {
         let start = State { place: self.places.len() as u32, position: 0, branch: 0, taken: None };
         self.states.push(start);
         if let Some(block) = &block {
+            self.instructions += u64::from(block.instruction_count());
             let side_exits = block.branches()[..block.side_exits() as usize].iter().zip(1..);
             self.states.extend(side_exits.map(|(exit, branch)| State {
                 position: exit.index + 1,

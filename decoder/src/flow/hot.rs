@@ -16,29 +16,29 @@ const ROUNDS: usize = 1024;
 
 /// The return-compression stack. Below its entries lie only [`StateId::NONE`]s.
 pub(super) struct Returns {
-    entries: Box<[StateId; Self::SIZE]>,
+    entries: Vec<StateId>,
     top: usize,
 }
 
 impl Returns {
-    /// So large that the hot loop need not check its bounds.
-    const SIZE: usize = 4 * ROUNDS;
-    const MIDDLE: usize = Self::SIZE / 2;
-    /// The hardware keeps 64.
-    const KEPT: usize = 256;
+    /// The hardware keeps 64. More are kept here, so that a damaged trace fails at one place.
+    const NEWEST: usize = 256;
+    /// There are this many places on either side of the top, so the hot loop checks no bounds.
+    const ROOM: usize = ROUNDS + Self::NEWEST;
 
     pub fn new() -> Self {
-        Self { entries: Box::new([StateId::NONE; Self::SIZE]), top: Self::MIDDLE }
+        Self { entries: vec![StateId::NONE; 3 * Self::ROOM], top: Self::ROOM + ROUNDS / 2 }
     }
 
     pub fn clear(&mut self) {
         self.entries[..=self.top].fill(StateId::NONE);
+        self.top = self.top.min(Self::ROOM + ROUNDS / 2);
     }
 
     /// The newest entries, from the oldest of them on. Those that were never pushed are `NONE`.
     pub fn newest(&mut self) -> &mut [StateId] {
         self.make_room();
-        &mut self.entries[self.top + 1 - Self::KEPT..=self.top]
+        &mut self.entries[self.top + 1 - Self::NEWEST..=self.top]
     }
 
     pub fn push(&mut self, state: StateId) {
@@ -53,13 +53,14 @@ impl Returns {
         self.entries[self.top + 1]
     }
 
-    /// Leaves more than `ROUNDS` places on either side of the top.
     fn make_room(&mut self) {
-        if self.top.abs_diff(Self::MIDDLE) > ROUNDS - Self::KEPT - 2 {
-            let (oldest, new_oldest) = (self.top + 1 - Self::KEPT, Self::MIDDLE + 1 - Self::KEPT);
-            self.entries.copy_within(oldest..=self.top, new_oldest);
-            self.entries[..new_oldest].fill(StateId::NONE);
-            self.top = Self::MIDDLE;
+        if self.top < Self::ROOM {
+            self.entries.truncate(self.top + 1);
+            self.entries.splice(..0, [StateId::NONE; Self::ROOM]);
+            self.top += Self::ROOM;
+        }
+        if self.entries.len() <= self.top + Self::ROOM {
+            self.entries.resize(self.top + 2 * Self::ROOM, StateId::NONE);
         }
     }
 }

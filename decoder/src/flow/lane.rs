@@ -147,7 +147,16 @@ impl<'r> Lane<'r> {
         read > 0
     }
 
+    /// Tells the follower the time, which may have moved among the tokens that it has walked.
+    fn catch_up(&mut self) {
+        if let Some(now_ns) = self.timer.now_ns() {
+            let turn_ns = self.legs.front().map_or(0, |leg| leg.turn.time_ns);
+            (self.follower.now_ns, self.follower.has_time) = (now_ns.max(turn_ns), true);
+        }
+    }
+
     fn read_packet(&mut self, shared: &mut Shared<'_, 'r>) {
+        self.catch_up();
         let position = self.reader.position();
         let packet = match self.reader.next() {
             Item::Packet(packet) => packet,
@@ -167,11 +176,8 @@ impl<'r> Lane<'r> {
             }
             _ => {}
         }
-        if self.timer.observe(&packet)
-            && let Some(now_ns) = self.timer.now_ns()
-        {
-            let turn_ns = self.legs.front().map_or(0, |leg| leg.turn.time_ns);
-            (self.follower.now_ns, self.follower.has_time) = (now_ns.max(turn_ns), true);
+        if self.timer.observe(&packet) {
+            self.catch_up();
         }
         if matches!(packet, Packet::PsbEnd | Packet::Overflow)
             && let Some(status) = self.status.take()

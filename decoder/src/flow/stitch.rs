@@ -61,12 +61,7 @@ impl Seam {
                     join(graph, open, draft);
                 }
                 (Rest::Lost, Some(start)) if graph.target(start).code.is_none() => {
-                    // The thread is still in code that is missing: the same gap goes on.
-                    match draft.events.first() {
-                        Some((_, Event::Gap(_))) => _ = draft.events.remove(0),
-                        _ if draft.end == Rest::Open(start) => draft.end = Rest::Lost,
-                        _ => {}
-                    }
+                    stay_lost(graph, start, draft);
                 }
                 (_, Some(start)) => {
                     draft.steps[..HEAD_STEPS].copy_from_slice(&rest.leave_for(graph, start));
@@ -102,6 +97,24 @@ fn continues(graph: &Graph<'_>, open: StateId, start: StateId) -> bool {
         instructions.skip(graph.state(state).position as usize).map(|instruction| instruction.at)
     };
     graph.address(open) == graph.address(start) && addresses(open).eq(addresses(start))
+}
+
+/// The draft begins in missing code, where the thread is in a gap already.
+fn stay_lost(graph: &mut Graph<'_>, start: StateId, draft: &mut Draft) {
+    let end = draft.events.first().map_or(draft.steps.len(), |event| event.0);
+    for step in &mut draft.steps[..end] {
+        if let Some(arrival) = graph.steps.step(*step).arrival {
+            // It was sent elsewhere before the missing code could show.
+            let arrival = Some(Arrival { cause: Cause::Start, ..arrival });
+            *step = graph.steps.add_step(Step { arrival, runs: &[], tick: None });
+            return;
+        }
+    }
+    match draft.events.first() {
+        Some((_, Event::Gap(_))) => _ = draft.events.remove(0),
+        _ if draft.end == Rest::Open(start) => draft.end = Rest::Lost,
+        _ => {}
+    }
 }
 
 /// Replaces each phrase before the end of the first run with its parts.

@@ -3,7 +3,7 @@
 //! The walker is plain and slow. It goes no further than its input proves that the thread went,
 //! since an interrupt may strike at any later instruction.
 
-use super::block::{ExitKind, Landmark};
+use super::block::{Block, Branch, ExitKind, Landmark};
 use super::graph::{EndsStep, Entry, Graph, ReturnId, StateId};
 use super::piece::GapReason;
 use super::step::{Arrival, RunId, Step, StepId};
@@ -132,6 +132,16 @@ pub(super) fn walk(
     Transition { step, next, stack, outcome, validity }
 }
 
+/// The address after a branch of the block at `entry`, and its target if it is direct.
+fn successors(entry: Entry, branch: Branch) -> (u64, u64) {
+    let after = entry.address.wrapping_add(branch.end_offset.into());
+    let direct = match entry.bitness {
+        Some(16 | 32) => (after as u32).wrapping_add_signed(branch.displacement).into(),
+        _ => after.wrapping_add_signed(branch.displacement.into()),
+    };
+    (after, direct)
+}
+
 struct Walker<'a, 'r> {
     graph: &'a mut Graph<'r>,
     runs: &'a mut Vec<RunId>,
@@ -192,11 +202,15 @@ impl Walker<'_, '_> {
             return Some(Outcome::Done);
         }
 
-        let after = entry.address.wrapping_add(branch.end_offset.into());
-        let direct = match entry.bitness {
-            Some(16 | 32) => (after as u32).wrapping_add_signed(branch.displacement).into(),
-            _ => after.wrapping_add_signed(branch.displacement.into()),
-        };
+        let (after, direct) = successors(entry, branch);
+        // Every cycle has a branch that does not go forwards.
+        if matches!(branch.kind, Jump | Call)
+            && direct <= entry.address
+            && self.never_leaves(entry, direct)
+        {
+            self.seek(branch.index);
+            return Some(Outcome::Failed(GapReason::EndlessLoop));
+        }
         let fall_through = StateId(first_state.0 + state.branch + 1);
         // A call to the next instruction only reads the instruction pointer, and is not pushed.
         if branch.kind == ExitKind::IndirectCall && !matches!(self.input, Input::Tnt(_))
@@ -282,6 +296,36 @@ impl Walker<'_, '_> {
                 Ok(code) => recording.config().is_filtered_out(code.at),
                 Err(_) => recording.config().filters.iter().any(|filter| !filter.stops),
             }
+    }
+
+    /// Whether direct jumps and calls lead from `address` round a short cycle, in which the input
+    /// would never be used. Walking it would make up runs.
+    fn never_leaves(&mut self, entry: Entry, address: u64) -> bool {
+        const LONGEST_CYCLE: usize = 64;
+        let wanted = match self.input {
+            Input::Tnt(_) | Input::Tip { .. } => None,
+            Input::Reach(wanted) => Some(wanted),
+            _ => return false,
+        };
+        let (mut next, mut validity) = (Entry { address, ..entry }, self.validity);
+        for _ in 0..LONGEST_CYCLE {
+            let state = self.graph.enter(next, self.time_ns);
+            let place = self.graph.place(state);
+            validity = validity.intersect(place.validity);
+            let Some(&[branch]) = place.block.as_deref().map(Block::branches) else { break };
+            let (after, direct) = successors(next, branch);
+            if !matches!(branch.kind, ExitKind::Jump | ExitKind::Call)
+                || wanted.is_some_and(|wanted| (next.address..after).contains(&wanted))
+            {
+                break;
+            }
+            if direct == address {
+                self.validity = validity;
+                return true;
+            }
+            next.address = direct;
+        }
+        false
     }
 
     fn rest(bits: Bits) -> Outcome {

@@ -225,6 +225,26 @@ fn a_loop_of_direct_jumps_ends() {
     let spin = program("a: jmp a; b: nop; c: nop");
     spin.ours("on:a tnt:t tip:b stop:c", "#loop b");
     spin.runs("on:a stop:a", "");
+    program("a: call a; b: nop; c: nop").ours("on:a tnt:t tip:b stop:c", "#loop b");
+    let pair = program("a: jmp b; b: jmp a; c: nop");
+    pair.ours("on:a tnt:t", "a #loop");
+    pair.ours("on:b stop:a", "b");
+}
+
+#[test]
+fn a_gap_after_a_way_out_of_missing_code_is_a_gap_of_its_own() {
+    program("a: jmp *; b: jz b; c: nop").ours(
+        "on:a tip:nowhere tnt:t on:nowhere stop:nowhere pge:b tnt:t ovf",
+        "a #no-code b #overflow",
+    );
+}
+
+#[test]
+fn compressed_returns_may_nest_deeper_than_hardware_allows() {
+    let (down, up) = ("tnt:n ".repeat(3000), "tnt:t ".repeat(3000));
+    let expected = format!("{}a r{}", "a c ".repeat(3000), " r".repeat(2999));
+    program("a: jz r; c: call a; r: ret")
+        .ours(&format!("on:a {down} tnt:t {up} stop:r"), &expected);
 }
 
 #[test]
