@@ -24,6 +24,8 @@ impl Limit {
 pub const ATTRIBUTES: Limit = Limit { what: "event attributes", most: 1 << 12 };
 /// Ids of those events: about one for each event, CPU and attached thread.
 pub const EVENT_IDS: Limit = Limit { what: "event ids", most: 1 << 22 };
+/// Processors have two to four address ranges.
+pub const FILTERS: Limit = Limit { what: "address filters", most: 64 };
 /// Switches, mappings, names, pieces of code and pieces of trace.
 pub const RECORDS: Limit = Limit { what: "side-band records", most: 1 << 25 };
 /// Threads over the whole run.

@@ -14,6 +14,7 @@ use crate::bytes::Bytes;
 use crate::code::{CodeImages, Locator, Mapping, Object, Space, SpaceId};
 use crate::config::TraceConfig;
 use crate::error::{Defect, Error};
+use crate::limits;
 use crate::perf::Backend;
 use crate::perf::index::Index;
 use crate::perf::layout::MAGIC;
@@ -131,13 +132,16 @@ impl Recording {
                 && kernel_says("hostname", &index.features.hostname),
         };
         let mut code = CodeImages::build(&index, &tasks, locator)?;
-        let filters = code.resolve(&index.trace_info.filters());
+        let filters = index.trace_info.filters();
+        limits::FILTERS.check(filters.len())?;
+        let filters = code.resolve(&filters);
         let config = TraceConfig { filters, ..index.config.clone() };
 
         let scheduler = Scheduler { file: &file, config: &config, tasks: &tasks, code: &code };
-        let mut streams = Vec::new();
+        let (mut streams, mut switches) = (Vec::new(), 0);
         for (mut stream, notes) in stream::assemble(&file, &index) {
-            scheduler.assign(&mut stream, &notes);
+            switches += scheduler.assign(&mut stream, &notes);
+            limits::RECORDS.check(switches)?;
             streams.push(stream);
         }
         let threads = keep_threads(&tasks, &mut streams);

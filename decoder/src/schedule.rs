@@ -37,8 +37,8 @@ pub(crate) struct Scheduler<'r> {
 
 impl Scheduler<'_> {
     /// Fills in a stream's turns, with indexes into [`Tasks::tasks`] for thread ids. Trace whose
-    /// thread cannot be known becomes a loss.
-    pub fn assign(&self, stream: &mut Stream, notes: &[&AuxNote]) {
+    /// thread cannot be known becomes a loss. Returns how many switches it went through.
+    pub fn assign(&self, stream: &mut Stream, notes: &[&AuxNote]) -> usize {
         let cpu = stream.cpu.and_then(|cpu| self.tasks.cpus.get(&cpu));
         let cpu = cpu.filter(|cpu| !cpu.switches.is_empty());
         let switches = cpu.map_or_else(|| &self.tasks.tids[&stream.tid], |cpu| &cpu.switches);
@@ -58,6 +58,7 @@ impl Scheduler<'_> {
                 stream.turns.push(self.turn(followed.unwrap_or(&switches[0]), 0, 0));
             }
         }
+        switches.len()
     }
 
     fn is_followed(&self, switch: &Switch) -> bool {
