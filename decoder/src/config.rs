@@ -86,6 +86,11 @@ pub struct TraceConfig {
 }
 
 impl TraceConfig {
+    /// `mtc_period`, if MTC packets can be turned into time.
+    pub(crate) fn usable_mtc_period(&self) -> Option<u8> {
+        self.mtc_period.filter(|_| self.tsc_ctc_ratio.0 != 0 && self.tsc_ctc_ratio.1 != 0)
+    }
+
     /// Whether the address filters leave out the code at `at`.
     pub fn is_filtered_out(&self, at: CodeAddress) -> bool {
         let ranges = |stops| self.filters.iter().filter(move |filter| filter.stops == stops);

@@ -51,6 +51,8 @@ pub(crate) struct Entry {
     pub is_in_kernel: bool,
     /// Where tracing resumes, if a system call had turned it off.
     pub after_system_call: Option<u64>,
+    /// The time that the first TSC since the entry before gave.
+    pub first_tsc_ns: Option<u64>,
     /// Trace was lost since the entry before.
     pub loss: Option<Loss>,
 }
@@ -75,6 +77,8 @@ pub(crate) struct Scanner<'r> {
     last_ip: u64,
     /// Tracing last went off at an instruction, not at an interrupt.
     is_in_system_call: bool,
+    /// The time of the first TSC since the last entry.
+    pub first_tsc_ns: Option<u64>,
     /// What has been lost since the last entry.
     pub loss: Option<Loss>,
 }
@@ -108,12 +112,13 @@ impl<'r> Scanner<'r> {
             state: State::Disabled(None),
             last_ip: 0,
             is_in_system_call: true,
+            first_tsc_ns: None,
             loss: None,
         }
     }
 
     /// The next entry that `is_due` accepts, leaving out the PSB periods before `earliest_ns`.
-    pub fn seek(&mut self, earliest_ns: u64, is_due: impl Fn(&Entry) -> bool) -> Option<Entry> {
+    pub fn seek(&mut self, earliest_ns: u64, is_due: impl FnMut(&Entry) -> bool) -> Option<Entry> {
         self.skip_towards(earliest_ns);
         std::iter::from_fn(|| self.next_entry()).find(is_due)
     }
@@ -221,6 +226,9 @@ impl<'r> Scanner<'r> {
             if self.timer.observe(&packet) && traces_kernel && self.state == Enabled {
                 found = Some((position, true));
             }
+            if matches!(packet, Packet::Tsc(_)) {
+                self.first_tsc_ns = self.first_tsc_ns.or(self.timer.now_ns());
+            }
             if let Some((position, is_in_kernel)) = found {
                 let (time_ns, sync) = (self.timer.now_ns().unwrap_or(0), self.sync.unwrap_or(0));
                 return Some(Entry {
@@ -229,6 +237,7 @@ impl<'r> Scanner<'r> {
                     sync,
                     is_in_kernel,
                     after_system_call,
+                    first_tsc_ns: self.first_tsc_ns.take(),
                     loss: self.loss.take(),
                 });
             }

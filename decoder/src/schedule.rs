@@ -45,6 +45,9 @@ impl Scheduler<'_> {
         stream.turns = match cpu {
             Some(cpu) if self.tasks.is_timed => {
                 self.lose_blackouts(stream, &cpu.blackouts);
+                if self.config.usable_mtc_period().is_none() {
+                    self.lose_unmarked_switches(stream, switches);
+                }
                 self.turns_by_time(stream, switches)
             }
             Some(_) => self.turns_by_notes(stream, switches, notes),
@@ -96,6 +99,40 @@ impl Scheduler<'_> {
         let ranges: Vec<_> = ranges.filter(|range| !range.is_empty()).collect();
 
         stream.lose(ranges.into_iter().map(|range| (range, Loss::SideBand)));
+    }
+
+    /// Without MTC packets, only the TSC that a restart of tracing sends marks a switch, and the
+    /// kernel restarts none between threads that share their events. The trace around such a switch,
+    /// from one timestamp to the next, may be either thread's.
+    fn lose_unmarked_switches(&self, stream: &mut Stream, switches: &[Switch]) {
+        let followed: Vec<&Switch> =
+            switches.iter().filter(|switch| self.is_followed(switch)).collect();
+        let mut scanner = Scanner::new(self.file, self.config, stream);
+        let (mut ranges, mut reached_ns) = (Vec::new(), 0);
+        for pair in followed.windows(2).filter(|pair| pair[0].task != pair[1].task) {
+            let switch = pair[1];
+            if switch.earliest_ns <= reached_ns {
+                continue;
+            }
+            let mut unstamped = None;
+            let due = scanner.seek(switch.earliest_ns, |entry| {
+                let is_due = entry.time_ns >= switch.earliest_ns;
+                if !is_due {
+                    unstamped =
+                        unstamped.or(Some(entry.position)).filter(|_| entry.first_tsc_ns.is_none());
+                }
+                is_due
+            });
+            let next_tsc_ns = due.map_or(scanner.first_tsc_ns, |entry| entry.first_tsc_ns);
+            let is_marked =
+                switch.restarts || next_tsc_ns.is_some_and(|tsc_ns| tsc_ns <= switch.time_ns);
+            let end = due.map_or(stream.length(), |entry| entry.position);
+            ranges.extend(
+                unstamped.filter(|_| !is_marked).map(|start| (start..end, Loss::UnknownThread)),
+            );
+            reached_ns = due.map_or(u64::MAX, |entry| entry.time_ns);
+        }
+        stream.lose(ranges);
     }
 
     /// Times in the trace lag by up to an MTC period, and tracing restarts before the record of a

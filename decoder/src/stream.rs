@@ -32,7 +32,7 @@ pub enum Loss {
     #[error("side-band records lost")]
     SideBand,
     /// Several threads shared the CPU, and there are no times to tell them apart.
-    #[error("unknown thread: the trace has no timestamps")]
+    #[error("unknown thread: no timestamp marks the switch")]
     UnknownThread,
     /// The processor dropped packets. Only a [`Turn`] has this reason.
     #[error("overflow")]

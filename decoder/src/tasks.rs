@@ -45,6 +45,8 @@ pub(crate) struct Switch {
     pub earliest_ns: u64,
     pub time_ns: u64,
     pub follows_exit: bool,
+    /// Tracing is known to restart here, which sends a TSC.
+    pub restarts: bool,
     pub task: usize,
     pub image: usize,
 }
@@ -153,7 +155,7 @@ impl<'i> Tasks<'i> {
                 }
             }
             EventKind::SwitchOut => self.vacate(event, false),
-            EventKind::SwitchIn => self.switch_in(event),
+            EventKind::SwitchIn | EventKind::TraceStart => self.switch_in(event),
             EventKind::Lost => {
                 self.has_lost_records = true;
                 if let Some(history) = cpu.map(|cpu| self.cpus.entry(cpu).or_default()) {
@@ -205,6 +207,7 @@ impl<'i> Tasks<'i> {
             earliest_ns,
             time_ns,
             follows_exit: exited_ns.is_some(),
+            restarts: true,
             task,
             image,
         });
@@ -298,7 +301,15 @@ impl<'i> Tasks<'i> {
         let is_same =
             history.switches.last().is_some_and(|last| (last.task, last.image) == (task, image));
         if has_migrated || !is_same {
-            history.switches.push(Switch { earliest_ns, time_ns, follows_exit, task, image });
+            let restarts = matches!(event.kind, EventKind::TraceStart);
+            history.switches.push(Switch {
+                earliest_ns,
+                time_ns,
+                follows_exit,
+                restarts,
+                task,
+                image,
+            });
         }
     }
 }

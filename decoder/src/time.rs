@@ -47,10 +47,9 @@ const BACKWARD_SLACK: u64 = 0x10000;
 impl Timer {
     /// `reference_tsc` is a TSC value near the trace, which gives the byte that packets lack.
     pub fn new(config: &TraceConfig, reference_tsc: u64) -> Timer {
-        let (numerator, denominator) = config.tsc_ctc_ratio;
         Timer {
             conversion: config.has_time.then_some(config.tsc_conversion),
-            mtc_period: config.mtc_period.filter(|_| numerator != 0 && denominator != 0),
+            mtc_period: config.usable_mtc_period(),
             tsc_ctc_ratio: config.tsc_ctc_ratio,
             max_nonturbo_ratio: config.max_nonturbo_ratio,
             reference_tsc,

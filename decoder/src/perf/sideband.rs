@@ -33,6 +33,8 @@ pub(crate) enum EventKind {
     },
     Exit,
     Map(Box<Map>),
+    /// Tracing starts afresh for the thread.
+    TraceStart,
     SwitchIn,
     SwitchOut,
     /// Records were dropped since the previous one of this CPU.
@@ -121,7 +123,7 @@ pub(super) fn parse(kind: u32, flags: u16, body: &[u8], id: SampleId) -> Option<
         }
         record::ITRACE_START => {
             (pid, tid) = (fields.u32()?, fields.u32()?);
-            EventKind::SwitchIn
+            EventKind::TraceStart
         }
         record::SWITCH | record::SWITCH_CPU_WIDE if flags & misc::SWITCH_OUT != 0 => {
             EventKind::SwitchOut

@@ -127,6 +127,17 @@ fn an_exec_is_found_by_its_time_or_by_the_entry_point() {
 }
 
 #[test]
+fn a_switch_that_no_timestamp_marks_is_a_gap() {
+    let mut file = two_threads(&timed());
+    file.hand_over(100, SECOND);
+    file.cpu_trace(
+        0,
+        &trace("pge:a stop:b pge:b stop:c pge:x psb tsc:150 mode:64 fup:y psbend pgd"),
+    );
+    file.decodes_to(&["a #whose", "#whose y z"]);
+}
+
+#[test]
 fn a_reused_id_is_a_new_thread() {
     let mut file = two_threads(&timed());
     file.at(100).task(PID, SECOND).exit().at(200).task(PID, PID).fork(SECOND, SECOND);
