@@ -24,6 +24,9 @@ const LARGE_WRITE: usize = 256 << 10;
 /// And by the others, of which there may be thousands.
 const SMALL_WRITE: usize = 16 << 10;
 
+/// Threads beyond this many get a short segment, to bound the memory that they take.
+const CROWD: u32 = 256;
+
 /// The legacy page whose calls the kernel emulates, returning to the program's own code.
 const VSYSCALL_PAGE: u64 = 0xffff_ffff_ff60_0000;
 
@@ -54,6 +57,8 @@ impl Served {
     ) -> Result<Self, Error> {
         let block = area.block();
         block.this.set(area.address);
+        let is_crowded = session.add_thread() >= CROWD;
+        block.segment_size.set(if is_crowded { log::TICK_INTERVAL } else { log::SEGMENT_SIZE });
         block.table.set(space.table.start);
         block.state.store(state::ENTERING, SeqCst);
         lock(&space.translator).add_thread(pid, tid, &area);
@@ -75,6 +80,7 @@ impl Served {
         futex_wake(&area.block().bell);
         // A panic there has been reported.
         let _ = server.join();
+        session.remove_thread();
         if self.thread.has_deep_ring() {
             session.return_deep_ring();
         }
@@ -255,6 +261,7 @@ impl Thread {
         // With one segment the thread is now between segments, so its ring can change.
         let has_grown = !self.has_deep_ring() && self.session.take_deep_ring();
         if has_grown {
+            block.segment_size.set(log::SEGMENT_SIZE);
             block.ring_mask.store(MAX_SEGMENTS - 1, SeqCst);
         }
         let drained = drained.wrapping_add(1);
@@ -311,7 +318,7 @@ impl Thread {
         let block = self.block();
         let start = self.area.segment(block.filled.load(SeqCst));
         block.log.set(start);
-        block.segment_end.set(start + log::SEGMENT_SIZE);
+        block.segment_end.set(start.wrapping_add(block.segment_size.get()));
         block.limit.set(start + log::TICK_INTERVAL);
         block.negative_limit.set((start + log::TICK_INTERVAL).wrapping_neg());
     }

@@ -30,6 +30,7 @@ pub struct Session {
     pub clock: TscClock,
     pub settings: Settings,
     streams: AtomicU32,
+    threads: AtomicU32,
     deep_rings: AtomicU32,
     why_not_tracing: OnceLock<String>,
     why_incomplete: OnceLock<&'static str>,
@@ -44,6 +45,7 @@ impl Session {
             clock,
             settings,
             streams: AtomicU32::new(0),
+            threads: AtomicU32::new(0),
             deep_rings: AtomicU32::new(DEEP_RINGS),
             why_not_tracing: OnceLock::new(),
             why_incomplete: OnceLock::new(),
@@ -54,6 +56,15 @@ impl Session {
 
     pub fn next_stream_index(&self) -> u32 {
         self.streams.fetch_add(1, SeqCst)
+    }
+
+    /// Counts a thread in, and returns how many others are being traced.
+    pub fn add_thread(&self) -> u32 {
+        self.threads.fetch_add(1, SeqCst)
+    }
+
+    pub fn remove_thread(&self) {
+        self.threads.fetch_sub(1, SeqCst);
     }
 
     /// Whether a thread may have a whole ring. If so, it must return it.

@@ -112,6 +112,7 @@ pub struct Block {
     pub this: Word,
     /// The address of the lookup table.
     pub table: Word,
+    pub segment_size: Word,
     /// The thread hands its segment over at the first tick past this.
     pub segment_end: Word,
     /// Where each segment that was handed over ends.

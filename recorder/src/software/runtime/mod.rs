@@ -32,8 +32,8 @@ macro_rules! assemble {
 
 assemble! {
     fields: limit negative_limit log r11 address rax rcx rdx rsi rdi r8 r10 flags resume number next
-        call_tsc this table segment_end ends action watch state request bell filled drained
-        ring_mask is_disturbed must_park;
+        call_tsc this table segment_size segment_end ends action watch state request bell filled
+        drained ring_mask is_disturbed must_park;
     RUNNING = state::RUNNING,
     WAITING = state::WAITING,
     IN_KERNEL = state::IN_KERNEL,
@@ -47,7 +47,6 @@ assemble! {
     TAG_TICK = log::TICK,
     TAG_SYSTEM_CALL = log::SYSTEM_CALL,
     TICK_INTERVAL = log::TICK_INTERVAL,
-    SEGMENT_SIZE = log::SEGMENT_SIZE,
     SEGMENT_STRIDE = log::SEGMENT_STRIDE,
     RING_OFFSET = shared::RING_OFFSET,
     WATCH_TABLE_SIZE = WATCH_TABLE_SIZE,

@@ -144,7 +144,8 @@ label lacks_segment
     imul eax, eax, {SEGMENT_STRIDE}
     add rax, gs:[{this}]
     add rax, {RING_OFFSET}
-    lea r11, [rax + {SEGMENT_SIZE}]
+    mov r11, gs:[{segment_size}]
+    add r11, rax
     mov gs:[{segment_end}], r11
     mov gs:[{log}], rax
 label has_segment

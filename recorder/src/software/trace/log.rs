@@ -16,7 +16,7 @@ pub const SYSTEM_CALL: u8 = 6;
 
 /// Bytes of log between ticks.
 pub const TICK_INTERVAL: u64 = 16 << 10;
-/// A segment is handed over at the first tick past this size.
+/// A segment is handed over at the first tick past this size, at most.
 pub const SEGMENT_SIZE: u64 = 128 << 10;
 /// Leaves room for one more tick interval, and for what is logged between two checks.
 pub const SEGMENT_STRIDE: u64 = 256 << 10;
