@@ -99,8 +99,6 @@ impl Scratch {
             perfs.entry(tid.parse().unwrap()).or_default().push(hex(address));
         }
         assert_same(&ours, &perfs, "perf");
-        // libipt keeps the call of a return that was not compressed, and so goes astray where
-        // threads share a CPU and its stack of calls.
         // Unlike perf, libipt keeps its return stack at an uncompressed return, and so goes astray
         // where threads share a CPU.
         let recording = Recording::open(&self.path(FILE), &OpenOptions::default()).unwrap();
