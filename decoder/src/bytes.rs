@@ -16,6 +16,8 @@ pub enum Bytes {
 }
 
 impl Bytes {
+    const SWEEP: usize = 64 << 20;
+
     pub(crate) fn map(file: &File) -> io::Result<Bytes> {
         // SAFETY: the map is read-only and all parsing of it is bounds-checked. As in any tool
         // that maps its input, another process must not rewrite the file meanwhile; recorders and
@@ -31,9 +33,23 @@ impl Bytes {
         Some((Bytes::map(&file).ok()?, file.metadata().ok()?))
     }
 
+    /// Releases `range` with what reading it may have mapped on either side. Without this, a
+    /// glance at each of thousands of streams leaves the whole file resident.
+    pub(crate) fn release_around(&self, range: Range<usize>) {
+        /// The most that one fault maps.
+        const MARGIN: usize = 2 << 20;
+        if self.len() > Self::SWEEP {
+            self.release(range.start.saturating_sub(MARGIN)..range.end + MARGIN);
+        }
+    }
+
     /// Takes the pages of `range` out of the resident set. They can still be read.
     pub(crate) fn release(&self, range: Range<usize>) {
         let Bytes::Mapped(map) = self else { return };
+        // A fault maps its neighbours too, also those already released. So a reader that passes
+        // a multiple of `SWEEP` takes out the whole file.
+        let is_sweep = range.start / Self::SWEEP != range.end / Self::SWEEP;
+        let range = if is_sweep { 0..map.len() } else { range };
         let length = range.end.min(map.len()).saturating_sub(range.start);
         if length > 0 {
             // SAFETY: the range lies in a shared, read-only map of a file, so dropped pages come

@@ -142,6 +142,7 @@ impl Recording {
         for (mut stream, notes) in stream::assemble(&file, &index) {
             switches += scheduler.assign(&mut stream, &notes);
             limits::RECORDS.check(switches)?;
+            stream.release(&file);
             streams.push(stream);
         }
         let threads = keep_threads(&tasks, &mut streams);

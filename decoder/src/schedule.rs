@@ -266,6 +266,7 @@ pub(crate) fn slices(
             }
             slices.push(slice);
         }
+        stream.release(file);
     }
 
     // Turns are in the right order by their times. A PSB after a thread has left its CPU is not,

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use crate::bytes::Bytes;
 use crate::code::SpaceId;
 use crate::packet::{PSB, find_psb};
 use crate::perf::Backend;
@@ -118,6 +119,13 @@ impl Buffer {
 }
 
 impl Stream {
+    /// Takes all of its pages out of the resident set.
+    pub(crate) fn release(&self, file: &Bytes) {
+        if let (Some(first), Some(last)) = (self.buffers.first(), self.buffers.last()) {
+            file.release_around(first.file_offset..last.file_offset + last.length as usize);
+        }
+    }
+
     /// The position after its last byte.
     pub fn length(&self) -> u64 {
         self.buffers.last().map_or(0, Buffer::end)
@@ -172,7 +180,7 @@ impl Stream {
 }
 
 /// The streams of a file, without turns, each with its AUX records in order.
-pub(crate) fn assemble<'i>(file: &[u8], index: &'i Index) -> Vec<(Stream, Vec<&'i AuxNote>)> {
+pub(crate) fn assemble<'i>(file: &Bytes, index: &'i Index) -> Vec<(Stream, Vec<&'i AuxNote>)> {
     let owner = |cpu: Option<u32>, tid| (cpu, if cpu.is_some() { 0 } else { tid });
     let mut rings: BTreeMap<_, Vec<&TracePiece>> = BTreeMap::new();
     for piece in &index.trace {
@@ -188,6 +196,7 @@ pub(crate) fn assemble<'i>(file: &[u8], index: &'i Index) -> Vec<(Stream, Vec<&'
         let TracePiece { cpu, tid, .. } = *pieces[0];
         let mut stream = Stream { cpu, tid, buffers: Vec::new(), turns: Vec::new() };
         stream.set_buffers(join(file, index, &pieces));
+        stream.release(file);
         let mut notes = notes.remove(&owner).unwrap_or_default();
         notes.sort_by_key(|note| note.range.end);
         let losses = notes.iter().filter_map(|note| {
