@@ -10,21 +10,10 @@ mod known_flow;
 #[cfg(feature = "libipt")]
 mod libipt;
 #[cfg(feature = "libipt")]
-mod libipt;
 #[cfg(feature = "libipt")]
-mod libipt;
-mod manual;
-mod manual;
-mod manual;
 mod manual;
 mod outputs;
-mod outputs;
-mod outputs;
 mod perf_script;
-mod perf_script;
-mod perf_script;
-mod phrases;
-mod phrases;
 mod phrases;
 mod reading;
 mod record;
