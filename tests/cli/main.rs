@@ -9,8 +9,6 @@ mod import;
 mod known_flow;
 #[cfg(feature = "libipt")]
 mod libipt;
-#[cfg(feature = "libipt")]
-#[cfg(feature = "libipt")]
 mod manual;
 mod outputs;
 mod perf_script;

@@ -7,8 +7,8 @@ use super::hot::{Returns, Track};
 use super::piece::{Event, Gap, GapReason};
 use super::step::{Cause, StepId, Target};
 use super::tokens::{Queue, Token};
-use super::walker::{Cursor, Input, LONGEST_SILENT_WALK, Outcome, StackEffect};
-use super::{ExitKind, RunId};
+use super::walker::{Bits, Cursor, Input, LONGEST_SILENT_WALK, Outcome, StackEffect};
+use super::{Block, ExitKind, RunId};
 use crate::SpaceId;
 
 /// What the lanes of a worker share.
@@ -237,17 +237,33 @@ impl Follower {
 
     /// Whether the thread can get to `address` without a packet. It stays where it is.
     pub fn can_reach(&mut self, shared: &mut Shared<'_, '_>, address: u64) -> bool {
+        self.try_out(shared, Input::Reach(address)) == Some(Outcome::Done)
+    }
+
+    /// Whether the thread is in a loop of nothing but direct jumps. No packet counts its rounds.
+    pub fn is_spinning(&mut self, shared: &mut Shared<'_, '_>) -> bool {
+        let block =
+            self.is_following().then(|| &shared.engine.graph.place(self.track.cursor.state).block);
+        let only_jumps =
+            |block: &Block| matches!(block.branches(), [only] if only.kind == ExitKind::Jump);
+        block.is_some_and(|block| block.as_deref().is_some_and(only_jumps))
+            && self.try_out(shared, Input::Tnt(Bits::TAKEN))
+                == Some(Outcome::Failed(GapReason::EndlessLoop))
+    }
+
+    /// How an input would end, were it fed.
+    fn try_out(&mut self, shared: &mut Shared<'_, '_>, input: Input) -> Option<Outcome> {
         self.settle(&mut shared.engine.graph);
-        let (mut cursor, input) = (self.track.cursor, Input::Reach(address));
+        let mut cursor = self.track.cursor;
         for _ in (0..LONGEST_SILENT_WALK).take_while(|_| self.is_following()) {
             let transition =
                 shared.engine.transition(cursor, input, None, self.now_ns, shared.ends_step);
             match transition.outcome {
                 Outcome::Again(_) => cursor = transition.next,
-                outcome => return outcome == Outcome::Done,
+                outcome => return Some(outcome),
             }
         }
-        false
+        None
     }
 
     /// Whether the next instruction is a VMLAUNCH or a VMRESUME.

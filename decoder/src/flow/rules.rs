@@ -249,6 +249,9 @@ impl Rules {
             return;
         }
         follower.feed(shared, Input::Reach(address));
+        if self.is_interrupted && follower.is_spinning(shared) {
+            follower.lose(&mut shared.engine.graph, GapReason::EndlessLoop);
+        }
         // Events are located also while tracing is off, and so is an overflow (erratum APL12).
         if follower.is_lost() && !(purpose == Fup::Locates && is_disabled_ahead(ahead.clone())) {
             follower.resume(&mut shared.engine.graph, address, self.bitness);

@@ -18,6 +18,7 @@ pub(super) struct Bits(pub u8);
 
 impl Bits {
     const EMPTY: Self = Self(1);
+    pub const TAKEN: Self = Self(0b11);
 
     fn split_oldest(self) -> (bool, Self) {
         let oldest = 1 << (self.0.ilog2() - 1);

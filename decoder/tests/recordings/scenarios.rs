@@ -224,11 +224,12 @@ fn decoding_resumes_at_the_next_address_after_an_error() {
 fn a_loop_of_direct_jumps_ends() {
     let spin = program("a: jmp a; b: nop; c: nop");
     spin.ours("on:a tnt:t tip:b stop:c", "#loop b");
-    spin.runs("on:a stop:a", "");
+    // How often it went round before the interrupt is not in the trace.
+    spin.ours("on:a stop:a", "#loop");
     program("a: call a; b: nop; c: nop").ours("on:a tnt:t tip:b stop:c", "#loop b");
     let pair = program("a: jmp b; b: jmp a; c: nop");
     pair.ours("on:a tnt:t", "a #loop");
-    pair.ours("on:b stop:a", "b");
+    pair.ours("on:b stop:a", "b #loop");
 }
 
 #[test]
