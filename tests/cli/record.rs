@@ -32,8 +32,9 @@ fn assert_reports_up_to_the_cut(scratch: &Scratch) {
 
 /// Records a shell script in a process group of its own, and waits for its first line.
 fn start_script(scratch: &Scratch, script: &str) -> Child {
-    let mut command = scratch.command(PTPROF);
-    command.args(["record", "sh", "-c", script]).process_group(0);
+    // A shell starts background jobs, and so perhaps these tests, with SIGINT ignored.
+    let mut command = scratch.command("env");
+    command.args(["--default-signal=INT", PTPROF, "record", "sh", "-c", script]).process_group(0);
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
     child
