@@ -8,7 +8,9 @@ use ptprof_decoder::{StepId, Steps};
 use super::Observer;
 use super::meaning::{Known, Meaning, after, before};
 use crate::Cost;
-use crate::frames::{After, Before, Effect, Frame, FrameObserver, FunctionKey, Machine};
+use crate::frames::{
+    After, Before, Edge, Effect, Frame, FrameObserver, FunctionKey, Lookup, Machine,
+};
 
 /// Part of the list of the functions that a phrase calls, padded with repeats.
 struct Callees {
@@ -19,25 +21,41 @@ struct Callees {
 
 #[derive(Default)]
 pub(super) struct Phrases {
-    /// Those that are taken as one step.
-    ids: Vec<StepId>,
+    /// Those that are taken as one step, each with the number of its parts up to its last effect.
+    ids: Vec<(StepId, usize)>,
     /// Numbered from 1.
     callees: Vec<Callees>,
 }
 
 impl Phrases {
-    pub fn learn<M>(&mut self, id: StepId, parts: &[StepId], known: &[Known<M>]) -> Meaning {
+    pub fn learn<M>(
+        &mut self,
+        id: StepId,
+        parts: &[StepId],
+        known: &[Known<M>],
+        lookup: &Lookup<'_, '_>,
+    ) -> Meaning {
         let parts: Vec<_> = parts.iter().map(|part| known[part.0 as usize].meaning).collect();
-        let Meaning { counts: _, effect: mut whole } = parts[parts.len() - 1];
+        let mut whole = parts[parts.len() - 1].effect;
+        let mut inner = &parts[..];
+        if let [.., Meaning { effect: call, .. }, _] = parts[..]
+            && (call.after, whole.before, whole.after)
+                == (After::CallStub, Before::Nothing, After::Forward)
+        {
+            let edge = lookup.edge_key(Edge { callee: whole.function, ..lookup.edge(call.edge) });
+            (whole.after, whole.edge, whole.return_address) =
+                (After::Call, edge, call.return_address);
+            inner = &parts[..parts.len() - 1];
+        }
         let sum = |index: usize| {
             parts.iter().try_fold(0_u32, |sum, part| sum.checked_add(part.counts[index]))
         };
         // The other counts are no larger than the first.
-        let Some(mut functions) = inner_callees(&parts).filter(|_| sum(0).is_some()) else {
+        let Some(mut functions) = inner_callees(inner).filter(|_| sum(0).is_some()) else {
             whole.before = Before::Parts;
             return Meaning { counts: [0; 4], effect: whole };
         };
-        self.ids.push(id);
+        self.ids.push((id, inner.len()));
         (whole.before, whole.returns_to) = (parts[0].effect.before, parts[0].effect.returns_to);
         functions.sort_unstable_by_key(|function| function.0);
         functions.dedup();
@@ -72,7 +90,7 @@ impl Phrases {
     ) {
         for is_nested in [false, true] {
             machine.take_up_stage(is_nested);
-            for &id in &self.ids {
+            for &(id, inner) in &self.ids {
                 let times = O::repeats(&known[id.0 as usize].memo, is_nested);
                 let parts = if times == 0 { &[] } else { steps.parts(id) };
                 let (mut clock, mut repeater) =
@@ -84,7 +102,7 @@ impl Phrases {
                     }
                     O::repeat_step(memo, machine.top(), times);
                     meaning.advance(&mut clock);
-                    if index + 1 < parts.len() {
+                    if index + 1 < inner {
                         after(machine, &meaning.effect, part, steps, &clock, &mut repeater);
                     }
                 }

@@ -59,7 +59,7 @@ impl<'a, 'r, O: Observer> Worker<'a, 'r, O> {
         for id in (self.known.len() as u32..steps.step_count() as u32).map(StepId) {
             let meaning = match steps.parts(id) {
                 [] => Meaning::of(id, steps, &self.run_counts, run_effects),
-                parts => self.phrases.learn(id, parts, &self.known),
+                parts => self.phrases.learn(id, parts, &self.known, &self.machine.lookup),
             };
             self.known.push(Known { meaning, memo: self.observer.learn(&steps.step(id), steps) });
         }

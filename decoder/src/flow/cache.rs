@@ -131,11 +131,7 @@ impl Table {
     }
 
     fn allocate(slots: usize) -> MmapMut {
-        let memory = MmapMut::map_anon(slots * size_of::<Slot>()).expect("out of memory");
-        // Look-ups are random, so small pages would miss the TLB. Only speed depends on this.
-        #[cfg(target_os = "linux")]
-        let _ = memory.advise(memmap2::Advice::HugePage);
-        memory
+        MmapMut::map_anon(slots * size_of::<Slot>()).expect("out of memory")
     }
 
     pub fn used(&self) -> usize {

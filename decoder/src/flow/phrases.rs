@@ -8,7 +8,7 @@ use super::ExitKind;
 use super::cache::{Key, Move, Phrase, Table};
 use super::graph::EndsStep;
 use super::hot::Track;
-use super::step::{StepId, Steps};
+use super::step::{Run, StepId, Steps};
 use super::tokens::Token;
 
 pub(super) struct Trainer {
@@ -22,7 +22,7 @@ pub(super) struct Trainer {
 impl Trainer {
     const SAMPLE_KEYS: usize = 1 << 16;
     /// Sampling thins out to this, where its cost no longer shows.
-    const LONGEST_INTERVAL: u32 = 192;
+    const LONGEST_INTERVAL: u32 = 64;
     /// A key gets a phrase from at least this many of its occurrences, and at most that many.
     const OCCURRENCES: std::ops::RangeInclusive<usize> = 5..=24;
     /// Steps that use no token could go on for ever.
@@ -99,7 +99,8 @@ impl Trainer {
     /// Follows the majority of the occurrences at `starts`, and cuts where that gains most.
     ///
     /// To the return stack and to frames, a phrase must look like one step: any call in it but
-    /// the last returns in it, and nothing follows a return or tail call of its own level.
+    /// the last returns in it, and nothing follows a return or tail call of its own level. The
+    /// last call may take the jump of a PLT stub with it.
     fn best_phrase(
         &self,
         mut starts: Vec<usize>,
@@ -112,6 +113,7 @@ impl Trainer {
         let (mut advanced, mut depth) = (0, 0);
         let mut best: Option<(usize, Phrase, usize)> = None;
         let mut is_new_token = false;
+        let mut just_pushed = None;
         for length in 0..Self::MOST_STEPS {
             let key = majority(starts.iter().map(|start| self.sample[start + length]));
             starts.retain(|start| self.sample[start + length] == key);
@@ -127,24 +129,33 @@ impl Trainer {
             advanced += usize::from(last.advance);
             parts.extend(Some(last.step).filter(|&step| step != StepId::IDLE));
 
-            if depth == 0 {
-                // A miss costs more than the steps that it fails to save, hence the square.
-                let gain = starts.len().pow(2) * length;
-                if gain > best.map_or(0, |best| best.0) && !parts.is_empty() {
-                    let whole = Move { advance: advanced as u8, ..last };
-                    best = Some((gain, Phrase { expected, whole, needed }, parts.len()));
+            let runs = steps.step(last.step).runs;
+            let run = runs.last().map(|&run| steps.run(run));
+            let whole = Move { advance: advanced as u8, ..last };
+            let whole = match just_pushed.take() {
+                Some(push)
+                    if runs.len() == 1 && run.is_some_and(|run| is_stub(run) && ends_step(run)) =>
+                {
+                    Some(Move { push, depth: 1, ..whole })
                 }
-                let run = steps.step(last.step).runs.last().map(|&run| steps.run(run));
-                let is_final = run.is_some_and(|run| match run.kind {
-                    ExitKind::Call | ExitKind::IndirectCall => false,
-                    ExitKind::Conditional | ExitKind::Jump | ExitKind::IndirectJump => {
-                        ends_step(run)
-                    }
-                    _ => true,
-                });
-                if is_final {
-                    break;
+                _ => (depth == 0).then_some(whole),
+            };
+            // A miss costs more than the steps that it fails to save, hence the square.
+            let gain = starts.len().pow(2) * length;
+            if let Some(whole) = whole
+                && gain > best.map_or(0, |best| best.0)
+                && !parts.is_empty()
+            {
+                best = Some((gain, Phrase { expected, whole, needed }, parts.len()));
+            }
+            match run.filter(|_| depth == 0).map(|run| (run.kind, run)) {
+                None => {}
+                Some((ExitKind::Call | ExitKind::IndirectCall, _)) => {
+                    just_pushed = (last.depth == 1).then_some(last.push);
                 }
+                Some((ExitKind::Conditional | ExitKind::Jump | ExitKind::IndirectJump, run))
+                    if !ends_step(run) => {}
+                Some(_) => break,
             }
             depth += i32::from(last.depth);
         }
@@ -152,6 +163,11 @@ impl Trainer {
         parts.truncate(count);
         Some((phrase, parts))
     }
+}
+
+/// Whether a run is an indirect jump, after an `endbr64` at most.
+fn is_stub(run: &Run) -> bool {
+    run.kind == ExitKind::IndirectJump && run.instructions <= 2
 }
 
 /// The key that more than half are, if there is one (Boyer and Moore's vote). Otherwise any.
