@@ -72,6 +72,9 @@ fn a_snapshot_shows_the_way_into_a_crash() {
     let calls = scratch.calls();
     assert_eq!(calls["crash"], 1);
     assert!((100..10_000).contains(&calls["outer"]), "{calls:?}");
+    // The call of `main` lies before the snapshot: its frame is inferred, and is no call.
+    let stacks = scratch.ptprof(&["report", "--folded"]).success().stdout;
+    assert!(stacks.contains("[incomplete trace];main;outer;inner "), "{stacks}");
 }
 
 #[test]
@@ -107,7 +110,10 @@ fn attaching_traces_old_and_new_threads_until_ctrl_c() {
     fs::copy(CALLS.path(), scratch.path("server")).unwrap();
     server.request();
     server.request_while_attached(&scratch);
-    scratch.assert_calls(&[("in_old_thread", 100), ("in_new_thread", 70)]);
+    scratch.assert_calls(&[("in_old_thread", 100), ("in_new_thread", 70), ("old_thread", 0)]);
+    // The old threads were waiting in the C library, below a frame that only a return shows.
+    let stacks = scratch.ptprof(&["report", "--folded"]).success().stdout;
+    assert!(stacks.contains("old_thread;in_old_thread "), "{stacks}");
     server.request();
     server.stop();
 }

@@ -56,15 +56,25 @@ pub fn iptr(lab: &Lab) -> Result<()> {
         "Program",
         vec![figure("ptprof", " s"), figure("iptr", " s"), ratio("Ratio", Target::Mean(2.0))],
     );
+    let mut unreadable = Vec::new();
     for workload in lab.workloads(1.0)? {
         let flags = ["--no-return-compression"];
         let recording = lab.recording_with(&workload, "noretcomp.data", &flags)?;
         let ours = lab.measure_reading("report --parquet --tables edges --jobs 1", &recording)?.cpu;
-        let (theirs, edges) = lab.peer("iptr", &recording)?;
+        let (theirs, edges) = match lab.peer("iptr", &recording) {
+            Err(error) if error.to_string().contains("UnsupportedReturnCompression") => {
+                unreadable.push(workload.name);
+                continue;
+            }
+            result => result?,
+        };
         ensure!(edges > 1000, "iptr saw only {edges} edges in {}", recording.display());
         table.row(&workload.name, &[ours, theirs.cpu, theirs.cpu / ours]);
     }
     table.finish();
+    if !unreadable.is_empty() {
+        println!("\nLeft out, as iptr lost its place and stopped: {}.", unreadable.join(", "));
+    }
     Ok(())
 }
 
