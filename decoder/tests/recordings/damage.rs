@@ -10,7 +10,7 @@ fn damage(bytes: &mut Vec<u8>, random: &mut Random) {
     match random.below(8) {
         0 => bytes.truncate(at.max(1)),
         1 | 2 => bytes[at] ^= 1 << random.below(8),
-        3 | 4 => bytes[at] = random.next() as u8,
+        3 | 4 => bytes[at] = random.word() as u8,
         5 => bytes[at & !7..].iter_mut().take(8).for_each(|byte| *byte = 0xff),
         6 => bytes[at & !7..].iter_mut().take(8).for_each(|byte| *byte = 0),
         _ => {

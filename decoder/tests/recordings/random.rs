@@ -58,9 +58,9 @@ impl Processor<'_> {
     fn filler(&mut self) {
         match self.random.below(12) {
             0 => self.trace.raw(&vec![0; 1 + self.random.below(20)]),
-            1 => self.trace.raw(&[0x59, self.random.next() as u8]),
-            2 => self.trace.raw(&[self.random.next() as u8 & 0xf8 | 3]),
-            3 => self.trace.raw(&[0xff, 0x81, self.random.next() as u8 & 0xfe]),
+            1 => self.trace.raw(&[0x59, self.random.word() as u8]),
+            2 => self.trace.raw(&[self.random.word() as u8 & 0xf8 | 3]),
+            3 => self.trace.raw(&[0xff, 0x81, self.random.word() as u8 & 0xfe]),
             _ => &mut self.trace,
         };
     }
@@ -178,7 +178,7 @@ pub fn random_execution(seed: u64, is_habitual: bool) -> Execution {
         let choice = if is_habitual && !cpu.random.one_in(30) {
             Random::new(seed << 16 | at as u64).next()
         } else {
-            cpu.random.next()
+            cpu.random.word()
         };
         let anywhere = (choice >> 1) as usize % count;
         match cpu.random.below(calm) {
@@ -241,7 +241,7 @@ pub fn random_execution(seed: u64, is_habitual: bool) -> Execution {
                 next
             }
             Op::PtWrite => {
-                let (value, has_fup) = (cpu.random.next(), cpu.random.one_in(2));
+                let (value, has_fup) = (cpu.random.word(), cpu.random.one_in(2));
                 ptwrites.push((value, addresses.len() - 1));
                 cpu.flush();
                 cpu.trace.raw(&[0x02, if has_fup { 0xb2 } else { 0x32 }]).raw(&value.to_le_bytes());
