@@ -176,7 +176,7 @@ pub fn random_execution(seed: u64, is_habitual: bool) -> Execution {
     cpu.psb(Some(address(at)));
     for _ in 0..steps {
         let choice = if is_habitual && !cpu.random.one_in(30) {
-            Random::new(seed << 16 | at as u64).next()
+            Random::new(seed << 16 | at as u64).word()
         } else {
             cpu.random.word()
         };
