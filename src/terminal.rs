@@ -6,19 +6,11 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use ptprof_analysis::output::Screen;
+use ptprof_analysis::output::{Screen, one_line};
 
 /// Prints one line. Control characters, which may come from a recording, are escaped.
 pub fn say(message: impl Display) {
-    let mut line = String::from("ptprof: ");
-    for character in message.to_string().chars() {
-        if character.is_control() {
-            line.extend(character.escape_default());
-        } else {
-            line.push(character);
-        }
-    }
-    line.push('\n');
+    let line = format!("ptprof: {}\n", one_line(&message.to_string()));
     // There is nowhere left to report a failure of standard error.
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
