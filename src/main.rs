@@ -1,5 +1,7 @@
 //! The `ptprof` command: arguments, progress and messages.
 
+#![forbid(unsafe_code)]
+
 mod commands;
 mod output_file;
 mod terminal;

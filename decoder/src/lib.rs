@@ -30,16 +30,21 @@
 //! # Ok::<(), ptprof_decoder::Error>(())
 //! ```
 
+#![deny(unsafe_code)]
+
+#[allow(unsafe_code, reason = "it maps files")]
 mod bytes;
 pub mod code;
 pub mod config;
 pub mod errata;
 pub mod error;
+#[allow(unsafe_code, reason = "it has the hot loop, and the binding to libipt")]
 pub mod flow;
 pub mod jitdump;
 pub mod limits;
 pub mod packet;
 pub mod perf;
+pub mod range_map;
 pub mod recording;
 mod scanner;
 pub mod schedule;

@@ -9,7 +9,8 @@ use crate::error::Defect;
 use crate::limits;
 use crate::perf::Backend;
 use crate::perf::index::Index;
-use crate::perf::sideband::{Event, EventKind, KERNEL_PID, Map};
+use crate::perf::layout::KERNEL_PID;
+use crate::perf::sideband::{Event, EventKind, Map};
 
 /// The image that holds the kernel's code.
 pub(crate) const KERNEL_IMAGE: usize = 0;

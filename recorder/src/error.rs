@@ -63,8 +63,3 @@ impl<T> During<T> for io::Result<T> {
         self.map_err(|cause| Error::System { action, cause })
     }
 }
-
-/// Turns a system call's -1 into `errno`.
-pub(crate) fn checked<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
-    if result == T::from(-1) { Err(io::Error::last_os_error()) } else { Ok(result) }
-}

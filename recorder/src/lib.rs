@@ -3,16 +3,23 @@
 //! Start with [`record`]. Either way the result is one perf.data file that carries the code
 //! that ran.
 
+// It is allowed in `os`, in the memory shared with a translated program, and in the loop that
+// packs branches.
+#![deny(unsafe_code)]
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("recording needs x86-64 Linux; ptprof-decoder and ptprof-analysis do not");
+
 mod clock;
 mod doctor;
 mod error;
 mod hardware;
 mod import;
 mod jit;
-mod launch;
 mod options;
+#[allow(unsafe_code, reason = "it wraps system calls")]
+mod os;
 mod procfs;
-mod signals;
 mod software;
 mod writer;
 

@@ -9,9 +9,10 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use crate::os::PAGE_SIZE;
+
 /// perf's name for a mapping of no file.
 pub(crate) const ANONYMOUS: &str = "//anon";
-pub(crate) const VDSO: &str = "[vdso]";
 
 /// A range of a process's memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -103,16 +104,31 @@ pub(crate) fn threads(pid: u32) -> io::Result<Vec<u32>> {
     Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
 }
 
-/// Whether any page of a private mapping of a file has been written to.
-pub(crate) fn has_private_pages(tid: u32, range: Range<u64>) -> bool {
-    const PAGE_SHIFT: u32 = 12;
-    const IS_PRESENT_OR_SWAPPED: u8 = 0xc0;
-    const IS_FILE_PAGE: u8 = 0x20;
-    let mut entries = vec![0; ((range.end - range.start) >> PAGE_SHIFT) as usize * 8];
-    let read = File::open(format!("/proc/{tid}/pagemap"))
-        .and_then(|map| map.read_exact_at(&mut entries, (range.start >> PAGE_SHIFT) * 8));
-    let is_private = |flags| flags & IS_PRESENT_OR_SWAPPED != 0 && flags & IS_FILE_PAGE == 0;
-    read.is_ok() && entries.chunks(8).any(|entry| is_private(entry[7]))
+/// The name of a thread, unless it has ended.
+pub(crate) fn thread_name(tid: u32) -> Option<Vec<u8>> {
+    let mut line = fs::read(format!("/proc/{tid}/task/{tid}/comm")).ok()?;
+    line.pop();
+    Some(line)
+}
+
+/// A process's `pagemap`.
+pub(crate) struct PageMap(File);
+
+impl PageMap {
+    pub fn open(tid: u32) -> io::Result<Self> {
+        File::open(format!("/proc/{tid}/pagemap")).map(PageMap)
+    }
+
+    /// Whether any of these pages is the process's own, as one of a privately mapped file is once
+    /// it has been written to.
+    pub fn has_private_pages(&self, range: Range<u64>) -> io::Result<bool> {
+        const IS_PRESENT_OR_SWAPPED: u8 = 0xc0;
+        const IS_FILE_PAGE: u8 = 0x20;
+        let mut entries = vec![[0; 8]; ((range.end - range.start) / PAGE_SIZE) as usize];
+        self.0.read_exact_at(entries.as_flattened_mut(), range.start / PAGE_SIZE * 8)?;
+        let is_private = |flags| flags & IS_PRESENT_OR_SWAPPED != 0 && flags & IS_FILE_PAGE == 0;
+        Ok(entries.iter().any(|&[.., flags]| is_private(flags)))
+    }
 }
 
 /// Some fields of a thread's `stat`.

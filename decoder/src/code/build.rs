@@ -8,16 +8,16 @@ use rustc_hash::FxHashMap;
 
 use super::catalog::{Catalog, Family};
 use super::history::{Content, FileView, History, Resident, Source, Stay};
+use super::images::{CodeImages, View};
 use super::layers::Saved;
 use super::locate::Locator;
-use super::space::{Piece, Space, Table};
-use super::{Mapping, Object, ObjectId, ObjectKind, SpaceId};
+use super::space::{Piece, Table};
+use super::{ObjectKind, SpaceId};
 use crate::bytes::Bytes;
-use crate::config::AddressFilter;
 use crate::error::Defect;
 use crate::perf::index::Index;
-use crate::perf::sideband::{KERNEL_PID, Map};
-use crate::perf::trace_info::FileFilter;
+use crate::perf::layout::KERNEL_PID;
+use crate::perf::sideband::Map;
 use crate::tasks::{KERNEL_IMAGE, Tasks};
 use crate::{jitdump, limits};
 
@@ -36,24 +36,6 @@ enum What<'a> {
     Map(Option<FileView>),
     Code(&'a [u8]),
     UnknownCode,
-}
-
-/// A table, perhaps as it stood at one time.
-#[derive(Clone, Copy)]
-struct View {
-    table: usize,
-    frozen_at_ns: Option<u64>,
-}
-
-/// All the code of a recording.
-pub(crate) struct CodeImages {
-    pub objects: Vec<Object>,
-    /// The process and the space of each of [`Tasks::images`].
-    pub image_spaces: Vec<(u32, SpaceId)>,
-    /// The perf map of each process whose jitdump lies beside the recording.
-    pub jit_names: FxHashMap<u32, Vec<u8>>,
-    tables: Vec<Table>,
-    spaces: Vec<View>,
 }
 
 impl CodeImages {
@@ -92,66 +74,6 @@ impl CodeImages {
             )?;
         }
         builder.finish(tasks, jit_names)
-    }
-
-    pub fn space(&self, id: SpaceId) -> Space<'_> {
-        let View { table, frozen_at_ns } = self.spaces[id.0 as usize];
-        let kernel = &self.tables[KERNEL_IMAGE];
-        Space { objects: &self.objects, user: &self.tables[table], kernel, frozen_at_ns }
-    }
-
-    /// One row for each process, object and bias. It opens every mapped file.
-    pub fn mappings(&self) -> Vec<Mapping> {
-        let mut extents = BTreeMap::new();
-        for &(pid, space) in &self.image_spaces {
-            let View { table, frozen_at_ns } = self.spaces[space.0 as usize];
-            let is_seen =
-                |piece: &&Piece| frozen_at_ns.is_none_or(|at| piece.validity.contains(at));
-            for piece in self.tables[table].pieces().filter(is_seen) {
-                let Range { start, end } = piece.range;
-                let (object, bias) = match piece.source {
-                    Source { content: Content::Layer { object, bias }, .. } => (object, bias),
-                    Source { file: Some(view), .. } => {
-                        let offsets = start.wrapping_sub(view.base)..end.wrapping_sub(view.base);
-                        let displacement = self.displacement(view.object, offsets);
-                        (view.object, view.base.wrapping_sub(displacement))
-                    }
-                    Source { file: None, .. } => continue,
-                };
-                let extent = extents.entry((pid, object, bias)).or_insert((start, end));
-                *extent = (start.min(extent.0), end.max(extent.1));
-            }
-        }
-        let row = |((pid, object, bias), (start, end))| Mapping { pid, object, start, end, bias };
-        extents.into_iter().map(row).collect()
-    }
-
-    /// Turns filters on file offsets into filters on the addresses of objects.
-    pub fn resolve(&self, filters: &[FileFilter]) -> Vec<AddressFilter> {
-        let mut resolved = Vec::new();
-        for FileFilter { path, range, stops } in filters {
-            let Some(path) = path else {
-                resolved.push(AddressFilter { object: None, range: range.clone(), stops: *stops });
-                continue;
-            };
-            for (id, object) in (0..).map(ObjectId).zip(&self.objects) {
-                if object.path == *path {
-                    let shift = self.displacement(id, range.clone());
-                    let range = range.start.wrapping_add(shift)..range.end.wrapping_add(shift);
-                    resolved.push(AddressFilter { object: Some(id), range, stops: *stops });
-                }
-            }
-        }
-        resolved
-    }
-
-    /// What turns these offsets in an object's file into its addresses; 0 without the file.
-    fn displacement(&self, object: ObjectId, offsets: Range<u64>) -> u64 {
-        let image =
-            self.objects[object.0 as usize].file.as_ref().and_then(|file| file.image().ok());
-        image
-            .and_then(|image| image.segment_in(offsets))
-            .map_or(0, |segment| segment.displacement())
     }
 }
 

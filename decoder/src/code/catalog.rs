@@ -9,14 +9,14 @@ use rustc_hash::FxHashMap;
 
 use super::file::{Image, ObjectFile};
 use super::layers::{Layers, Saved};
-use super::locate::{Locator, VDSO, VDSO_32, Wanted};
+use super::locate::{Locator, VDSO_32, Wanted};
 use super::{Object, ObjectId, ObjectKind};
 use crate::perf::FileIdentity;
 use crate::perf::index::{DescribedObject, Index};
+use crate::perf::layout::{KERNEL_PATH, VDSO};
 use crate::perf::sideband::Map;
 
 const GENERATED: &str = "[generated]";
-const KERNEL: &str = "[kernel.kallsyms]";
 
 /// Whose layers: a process's, or a file's.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -68,7 +68,7 @@ impl<'a> Catalog<'a> {
 
     /// The copy of the kernel that `perf record --kcore` made.
     pub fn kcore(&mut self, path: &Path) -> ObjectId {
-        self.add_file(Path::new(KERNEL), path, ObjectKind::Kernel, None, None)
+        self.add_file(Path::new(KERNEL_PATH), path, ObjectKind::Kernel, None, None)
     }
 
     fn add_file(

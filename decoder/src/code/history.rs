@@ -6,8 +6,8 @@
 use std::ops::Range;
 
 use super::layers::Saved;
-use super::ranges::RangeMap;
 use super::{ObjectId, Validity};
+use crate::range_map::RangeMap;
 
 /// A mapping of a file.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::ranges::RangeMap;
+use crate::range_map::RangeMap;
 
 /// Bytes and the address of the first.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -12,8 +12,8 @@ use super::file::build_id;
 use crate::bytes::Bytes;
 use crate::perf::FileIdentity;
 use crate::perf::index::DescribedObject;
+use crate::perf::layout::VDSO;
 
-pub(super) const VDSO: &str = "[vdso]";
 /// perf's name for the vdso of a 32-bit process.
 pub(super) const VDSO_32: &str = "[vdso32]";
 

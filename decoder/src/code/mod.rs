@@ -4,16 +4,16 @@ mod build;
 mod catalog;
 mod file;
 mod history;
+mod images;
 mod layers;
 mod locate;
-mod ranges;
 mod space;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub(crate) use build::CodeImages;
 use file::ObjectFile;
+pub(crate) use images::CodeImages;
 pub(crate) use locate::Locator;
 pub use space::Space;
 

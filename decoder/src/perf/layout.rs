@@ -21,6 +21,13 @@ pub const MAX_RECORD_SIZE: usize = 65_528;
 /// The size of an AUXTRACE record without the trace that follows it.
 pub const AUXTRACE_HEADER_SIZE: usize = 48;
 
+/// The process that the kernel's own code is recorded under.
+pub const KERNEL_PID: u32 = u32::MAX;
+/// The path that it is recorded under.
+pub const KERNEL_PATH: &str = "[kernel.kallsyms]";
+/// The path of the vdso.
+pub const VDSO: &str = "[vdso]";
+
 /// Record types.
 pub mod record {
     /// A mapping, in the form that predates [`MMAP2`]. perf still uses it for the kernel.
@@ -33,8 +40,6 @@ pub mod record {
     pub const EXIT: u32 = 4;
     /// A thread or process began.
     pub const FORK: u32 = 7;
-    /// A sample of an event that was recorded beside the trace.
-    pub const SAMPLE: u32 = 9;
     /// A mapping, with its protection and the identity of its file.
     pub const MMAP2: u32 = 10;
     /// New bytes in the AUX ring, and whether any were lost after them.
@@ -47,8 +52,6 @@ pub mod record {
     pub const SWITCH_CPU_WIDE: u32 = 15;
     /// The kernel changed its own code.
     pub const TEXT_POKE: u32 = 20;
-    /// Types from here on are written by tools and carry no sample id.
-    pub const FIRST_USER: u32 = 64;
     /// An attribute and its ids, in pipe format.
     pub const HEADER_ATTR: u32 = 64;
     /// An obsolete type that perf skips. It holds [`crate::perf::Extension`].
@@ -59,14 +62,10 @@ pub mod record {
     pub const HEADER_BUILD_ID: u32 = 67;
     /// Every ring has been drained once.
     pub const FINISHED_ROUND: u32 = 68;
-    /// The buffer, CPU and thread of each event id.
-    pub const ID_INDEX: u32 = 69;
     /// How the trace was configured; see [`super::pt_info`].
     pub const AUXTRACE_INFO: u32 = 70;
     /// Trace bytes, which follow the record and are not counted in its size.
     pub const AUXTRACE: u32 = 71;
-    /// The constants that turn TSC values into perf time.
-    pub const TIME_CONV: u32 = 79;
     /// A feature section, in pipe format.
     pub const HEADER_FEATURE: u32 = 80;
     /// A piece of the zstd stream of `perf record -z`.
@@ -77,8 +76,6 @@ pub mod record {
 
 /// Bits of a record's `misc` field.
 pub mod misc {
-    /// Selects the privilege level.
-    pub const CPU_MODE: u16 = 7;
     /// The record is about the kernel.
     pub const KERNEL: u16 = 1;
     /// The record is about user space.
@@ -117,8 +114,6 @@ pub mod sample {
 
 /// Bits of the flag word at offset 40 of an attribute.
 pub mod attr_flag {
-    /// User space is not traced.
-    pub const EXCLUDE_USER: u64 = 1 << 4;
     /// The kernel is not traced.
     pub const EXCLUDE_KERNEL: u64 = 1 << 5;
     /// The hypervisor is not traced.
@@ -155,14 +150,10 @@ pub mod feature {
     pub const HOSTNAME: u32 = 3;
     /// The kernel's release.
     pub const OSRELEASE: u32 = 4;
-    /// The architecture's name.
-    pub const ARCH: u32 = 6;
     /// A string such as `GenuineIntel,6,94,3`.
     pub const CPUID: u32 = 9;
     /// perf's own command line.
     pub const CMDLINE: u32 = 11;
-    /// Where each AUXTRACE record is.
-    pub const AUXTRACE: u32 = 18;
 }
 
 /// Bits of the `intel_pt` event's `config`.

@@ -7,8 +7,6 @@ use super::attributes::SampleId;
 use super::fields::{Fields, os_string};
 use super::layout::{misc, record};
 
-/// The pid under which the kernel's own code is recorded.
-pub(crate) const KERNEL_PID: u32 = u32::MAX;
 const PROT_EXEC: u32 = 4;
 
 /// A side-band record about the thread `tid` of process `pid`.

@@ -18,8 +18,8 @@ use std::os::unix::fs::FileExt;
 use ptprof_decoder::Extension;
 use rustc_hash::FxHashMap;
 
-use super::event::PAGE_SIZE;
-use crate::procfs::{self, ANONYMOUS, Mapping};
+use crate::os::PAGE_SIZE;
+use crate::procfs::{self, ANONYMOUS, Mapping, PageMap};
 use crate::writer::open_mapped;
 
 /// Larger ranges are unknown, since copying them would keep the rings waiting.
@@ -161,7 +161,8 @@ impl ChangedCode {
                 copy.tid = copy.pid;
             }
             let range = copy.mapping.range();
-            if copy.is_needed || procfs::has_private_pages(copy.tid, range.clone()) {
+            let is_written = || PageMap::open(copy.tid)?.has_private_pages(range.clone());
+            if copy.is_needed || is_written().unwrap_or(false) {
                 let bytes = procfs::read_memory(copy.tid, range).ok();
                 copy.bytes = bytes.filter(|_| is_still_read_only(copy.tid, &copy.mapping));
             }

@@ -56,8 +56,7 @@ impl Changes {
         let time_ns = self.clock.now_ns();
         let mut mappings = (pid, Vec::new());
         for tid in procfs::threads(pid)? {
-            let Ok(mut name) = std::fs::read(format!("/proc/{tid}/comm")) else { continue };
-            name.pop();
+            let Some(name) = procfs::thread_name(tid) else { continue };
             backlog.push(0, move |writer| writer.comm(pid, tid, &name, false, time_ns));
             self.processes.entry(pid).or_default().insert(tid);
             // A first thread that has ended has no mappings.

@@ -13,6 +13,7 @@ use object::{Object, ObjectSegment, ObjectSymbol, SymbolKind};
 use super::problem::Problem;
 use crate::error::Error;
 use crate::options::{Options, Target};
+use crate::os::file_system_of;
 use crate::procfs::open_regular;
 
 /// The ranges to trace.
@@ -109,12 +110,7 @@ fn ranges_of(elf: &object::File, function: &str, demangle: fn(&str) -> String) -
 
 /// There Linux 6.1 compares the filter's inode with that of the layer below, and traces nothing.
 fn is_on_overlay(file: &File) -> bool {
-    // SAFETY: all zeros is a valid `statfs`, which the call fills in.
-    unsafe {
-        let mut disk: libc::statfs = std::mem::zeroed();
-        libc::fstatfs(file.as_raw_fd(), &mut disk) == 0
-            && disk.f_type == libc::OVERLAYFS_SUPER_MAGIC
-    }
+    file_system_of(file).is_ok_and(|found| found.f_type == libc::OVERLAYFS_SUPER_MAGIC)
 }
 
 /// The file that `execvp` will choose.

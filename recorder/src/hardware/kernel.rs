@@ -7,12 +7,12 @@ use std::fs::{self, File};
 use std::ops::Range;
 
 use object::{Object, ObjectSegment, ReadCache, elf};
+use ptprof_decoder::perf::layout::{KERNEL_PATH, KERNEL_PID};
 
 use crate::error::Error;
 use crate::procfs::Mapping;
-use crate::writer::{self, Content, KERNEL_PID, Writer};
+use crate::writer::{self, Content, Writer};
 
-const PATH: &str = "[kernel.kallsyms]";
 /// kallsyms gives no sizes. Code is copied this far past each symbol.
 const MAX_FUNCTION_SIZE: u64 = 64 << 10;
 
@@ -58,7 +58,10 @@ impl KernelImage {
     }
 
     pub fn write(self, writer: &Writer) {
-        writer.object(&writer::Object { path: PATH.into(), content: Content::Image(self.elf) });
+        writer.object(&writer::Object {
+            path: KERNEL_PATH.into(),
+            content: Content::Image(self.elf),
+        });
         for mapping in &self.mappings {
             writer.bare_mapping(KERNEL_PID, 0, mapping, 0);
         }
@@ -104,7 +107,7 @@ impl KernelImage {
                 offset,
                 prot,
                 flags,
-                path: PATH.into(),
+                path: KERNEL_PATH.into(),
                 dev: 0,
                 inode: 0,
             });

@@ -10,7 +10,7 @@
 mod backlog;
 mod changed_code;
 mod changes;
-mod event;
+mod examine;
 mod filter;
 mod kernel;
 mod pmu;
@@ -29,19 +29,19 @@ use ptprof_decoder::perf::layout::pt_config;
 use rustc_hash::FxHashSet;
 
 use self::backlog::Backlog;
+pub(crate) use self::examine::examine;
 use self::filter::Filters;
 use self::kernel::KernelImage;
 use self::pmu::Pmu;
 pub(crate) use self::problem::Problem;
 use self::program::Program;
 use self::session::{Session, Subject};
-use self::tracer::{AMPLE_BUFFER, Settings, Tracer};
-use crate::doctor::Finding;
+use self::tracer::{Settings, Tracer};
 use crate::error::{During, Error};
-use crate::launch::Launch;
 use crate::options::{Options, Outcome, Progress, Target};
+use crate::os::launch::Launch;
+use crate::os::signals::Shield;
 use crate::procfs;
-use crate::signals::Shield;
 use crate::writer::{Header, Writer};
 
 /// Why the hardware recorder gave up.
@@ -160,46 +160,4 @@ fn command_of(pid: u32) -> Vec<OsString> {
     let line = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
     let arguments = line.strip_suffix(&[0]).unwrap_or(&line).split(|&byte| byte == 0);
     arguments.map(|argument| OsStr::from_bytes(argument).into()).collect()
-}
-
-/// Tries each thing that the hardware recorder needs, on this process. The first finding says
-/// whether it works at all.
-pub(crate) fn examine() -> Vec<Finding> {
-    let open = |settings: &Settings| Tracer::open(settings, std::process::id());
-    let basics = Pmu::discover().and_then(|pmu| {
-        let (event_type, config) = (pmu.event_type, pmu.config(false)?);
-        let settings = Settings { event_type, config, ..Settings::default() };
-        Ok((open(&settings)?.buffer_size(), settings, pmu))
-    });
-    let failed =
-        |topic, problem: Problem| Finding::failed(topic, problem.to_string(), problem.fix());
-    let (buffer_size, settings, pmu) = match basics {
-        Ok(basics) => basics,
-        Err(problem) => return vec![failed("Intel PT", problem)],
-    };
-    let (family, model, _) = pmu::processor();
-    let buffers = format!("{} KiB for each CPU", buffer_size >> 10);
-    let with = |settings| open(&Settings { buffer_size: Some(0), ..settings }).map(drop);
-    vec![
-        Finding::works("Intel PT", format!("family {family}, model {model}")),
-        if buffer_size >= AMPLE_BUFFER {
-            Finding::works("buffers", buffers)
-        } else {
-            let fix = problem::raise_lock_limit(AMPLE_BUFFER >> 10);
-            Finding::failed("buffers", format!("only {buffers}, which may overflow"), Some(fix))
-        },
-        match pmu.config(true).and_then(|config| with(Settings { config, ..settings.clone() })) {
-            Ok(()) => Finding::works("--cycles", "supported"),
-            Err(problem) => failed("--cycles", problem),
-        },
-        match pmu.filter_count() {
-            0 => failed("--filter", Problem::Unsupported("--filter")),
-            count => Finding::works("--filter", format!("{count} address ranges")),
-        },
-        match with(Settings { traces_kernel: true, ..settings }).map(|()| KernelImage::capture()) {
-            Ok(Ok(_)) => Finding::works("--kernel", "allowed"),
-            Ok(Err(error)) => Finding::failed("--kernel", error.to_string(), None),
-            Err(problem) => failed("--kernel", problem),
-        },
-    ]
 }

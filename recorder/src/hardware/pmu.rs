@@ -7,6 +7,7 @@ use std::str::FromStr;
 use ptprof_decoder::perf::layout::pt_config;
 
 use super::problem::Problem;
+use crate::os::cpu::cpuid;
 
 const PSB_PERIOD_SHIFT: u32 = 24;
 const CYC_THRESHOLD_SHIFT: u32 = 19;
@@ -96,9 +97,7 @@ pub(super) fn read_number<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
 
 /// Family, model and stepping.
 pub(super) fn processor() -> (u32, u32, u32) {
-    #[allow(unused_unsafe, reason = "the intrinsic is unsafe in older Rust")]
-    // SAFETY: every x86-64 processor has this leaf.
-    let signature = unsafe { std::arch::x86_64::__cpuid(1) }.eax;
+    let signature = cpuid(1).eax;
     let field = |shift: u32, bits: u32| signature >> shift & ((1 << bits) - 1);
     let family = field(8, 4) + if field(8, 4) == 15 { field(20, 8) } else { 0 };
     (family, field(16, 4) << 4 | field(4, 4), field(0, 4))

@@ -1,7 +1,8 @@
 //! Why Intel PT cannot be used, and what fixes it. `doctor` and every failure share these words.
 
-use std::arch::x86_64::{__cpuid, __cpuid_count};
 use std::io;
+
+use crate::os::cpu::cpuid;
 
 /// Something that stands in the way of the hardware recorder.
 #[derive(Debug, thiserror::Error)]
@@ -62,9 +63,7 @@ impl Problem {
 
     /// Explains why sysfs has no `intel_pt`.
     pub fn missing_pmu() -> Self {
-        #[allow(unused_unsafe, reason = "the intrinsics are unsafe in older Rust")]
-        // SAFETY: every x86-64 processor has CPUID, and a leaf that it lacks does not fault.
-        let (vendor, features, extended) = unsafe { (__cpuid(0), __cpuid(1), __cpuid_count(7, 0)) };
+        let (vendor, features, extended) = (cpuid(0), cpuid(1), cpuid(7));
         let name = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes);
         let has_pt = vendor.eax >= 7 && extended.ebx >> 25 & 1 != 0;
         match name.as_flattened() {

@@ -5,7 +5,8 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::launch::{Launch, shell_status};
+use crate::os::launch::{Launch, shell_status};
+use crate::os::ptrace::{Event, Tracee};
 use crate::procfs;
 
 /// All calls must come from one thread, which is the tracer of those that are paused.
@@ -25,11 +26,9 @@ impl Program {
     pub fn pause(&mut self, threads: impl Iterator<Item = u32>) {
         for tid in threads {
             let is_running = || procfs::Stat::of(tid).is_some_and(|stat| stat.is_running);
-            if !self.paused.contains(&tid)
-                && is_running()
-                && ptrace(libc::PTRACE_SEIZE as _, tid, 0)
-            {
-                ptrace(libc::PTRACE_INTERRUPT as _, tid, 0);
+            if !self.paused.contains(&tid) && is_running() && Tracee(tid).seize_quietly().is_ok() {
+                // One that cannot be interrupted is ending.
+                let _ = Tracee(tid).interrupt();
                 self.paused.insert(tid);
             }
         }
@@ -38,7 +37,7 @@ impl Program {
     /// Lets paused threads go. One that has not stopped yet is left for a later call.
     pub fn resume(&mut self) {
         for tid in std::mem::take(&mut self.paused) {
-            if !self.collect(tid, libc::WNOHANG) {
+            if !self.collect(tid, false) {
                 self.paused.insert(tid);
             }
         }
@@ -51,7 +50,7 @@ impl Program {
     /// The status of the first process, if it has ended.
     pub fn status(&mut self) -> Option<i32> {
         if self.status.is_none() && !self.paused.contains(&self.launch.pid()) {
-            self.collect(self.launch.pid(), libc::WNOHANG);
+            self.collect(self.launch.pid(), false);
         }
         self.status
     }
@@ -63,33 +62,27 @@ impl Program {
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
         while self.status.is_none() {
-            self.collect(self.launch.pid(), 0);
+            self.collect(self.launch.pid(), true);
         }
         self.resume();
         self.status.unwrap_or_default()
     }
 
     /// Takes a thread's stop, and then detaches, or its end. False if it has neither to report.
-    fn collect(&mut self, tid: u32, flags: i32) -> bool {
-        let mut status = 0;
-        // SAFETY: `status` is valid for writing.
-        let result = unsafe { libc::waitpid(tid as i32, &mut status, flags | libc::__WALL) };
-        if result > 0 && libc::WIFSTOPPED(status) {
-            // A signal that came first is passed on.
-            let is_signal = status >> 16 == 0;
-            let signal = if is_signal { libc::WSTOPSIG(status) } else { 0 };
-            // This fails if the thread was killed meanwhile, and then its end is still to come.
-            return ptrace(libc::PTRACE_DETACH as _, tid, signal as usize);
-        }
-        if result != 0 && tid == self.launch.pid() {
-            self.status = Some(shell_status(status));
+    fn collect(&mut self, tid: u32, may_block: bool) -> bool {
+        let status = match Tracee(tid).next_event(may_block) {
+            Ok(None) => return false,
+            Ok(Some(Event::Ended(status))) => shell_status(status),
+            // Detaching fails if the thread was killed meanwhile, and then its end is to come.
+            Ok(Some(Event::Signal(signal))) => return Tracee(tid).detach(signal).is_ok(),
+            Ok(Some(_)) => return Tracee(tid).detach(0).is_ok(),
+            // Another thread has taken its place by `exec`.
+            Err(_) => 0,
+        };
+        if tid == self.launch.pid() {
+            self.status = Some(status);
             self.launch.shield.forget_program();
         }
-        result != 0
+        true
     }
-}
-
-fn ptrace(request: i32, tid: u32, data: usize) -> bool {
-    // SAFETY: none of this module's requests takes a pointer.
-    unsafe { libc::ptrace(request as _, tid as libc::pid_t, 0usize, data) == 0 }
 }

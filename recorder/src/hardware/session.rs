@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use super::backlog::Backlog;
 use super::changes::Changes;
-use super::event::RecordRing;
 use super::problem::raise_lock_limit;
 use super::program::Program;
 use super::stream::Stream;
 use super::tracer::{AMPLE_BUFFER, Cpu, Tracer};
 use crate::options::{HardwareOptions, Progress};
-use crate::signals::Shield;
+use crate::os::perf_event::RecordRing;
+use crate::os::signals::Shield;
 use crate::writer::{Room, Writer};
 
 /// How often the loop runs when no ring wakes it.

@@ -6,6 +6,7 @@ use super::backlog::Backlog;
 use super::side_band::{self, Fact};
 use super::tracer::Cpu;
 use crate::clock::TscClock;
+use crate::os::cpu::now_tsc;
 
 /// The reader of one trace ring.
 pub(super) struct Stream {
@@ -122,7 +123,7 @@ impl Stream {
     }
 
     fn write(&self, cpu: &Cpu, packets: Vec<u8>, backlog: &Backlog) {
-        let (index, pid, number, tsc) = (self.index, self.pid, cpu.number, TscClock::now_tsc());
+        let (index, pid, number, tsc) = (self.index, self.pid, cpu.number, now_tsc());
         if !packets.is_empty() {
             backlog.push(packets.len(), move |writer| {
                 writer.trace(index, pid, Some(number), tsc, &packets);

@@ -17,10 +17,11 @@ use std::time::Duration;
 use perf_event_open_sys::bindings::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, perf_event_attr};
 use ptprof_decoder::perf::layout::sample;
 
-use super::event::{self, Event, PAGE_SIZE, RaisedLimit, RecordRing, TraceRing};
 use super::pmu::online_cpus;
 use super::problem::Problem;
 use crate::clock::TscClock;
+use crate::os::perf_event::{self, Event, RecordRing, TraceRing};
+use crate::os::{PAGE_SIZE, RaisedLimit};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -178,7 +179,7 @@ pub(super) struct Tracer {
 impl Tracer {
     /// Attaches to one thread, with the largest buffers that can be had.
     pub fn open(settings: &Settings, tid: u32) -> Result<Self, Problem> {
-        let limits = [libc::RLIMIT_MEMLOCK as _, libc::RLIMIT_NOFILE as _].map(RaisedLimit::new);
+        let limits = [RaisedLimit::locked_memory(), RaisedLimit::descriptors()];
         let numbers = online_cpus()?;
         let mut candidates = Sizes::candidates(settings.buffer_size, numbers.len()).peekable();
         loop {
@@ -233,7 +234,7 @@ impl Tracer {
         // A ring wakes all of its events, so one that is live stands for the others.
         let live = self.cpus.iter().filter_map(|cpu| cpu.events.get(cpu.live));
         let has_ended =
-            event::wait(live.flat_map(|events| [&events.trace, &events.changes]), timeout);
+            perf_event::wait(live.flat_map(|events| [&events.trace, &events.changes]), timeout);
         let cpus = self.cpus.iter_mut().filter(|cpu| cpu.live < cpu.events.len());
         for (cpu, has_ended) in cpus.zip(has_ended.chunks(2)) {
             cpu.live += usize::from(has_ended == [true, true]);

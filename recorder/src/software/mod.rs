@@ -10,6 +10,7 @@
 //!
 //! `docs/software-recorder.md` describes the design.
 
+#[allow(unsafe_code, reason = "it holds assembly, and memory that the program shares")]
 mod runtime;
 mod server;
 mod session;
@@ -30,7 +31,7 @@ use self::session::Session;
 pub(crate) use self::session::Settings;
 use crate::clock::TscClock;
 use crate::error::During;
-use crate::launch::Launch;
+use crate::os::launch::Launch;
 use crate::writer::{Header, Writer};
 use crate::{Error, Outcome, Output, Progress};
 

@@ -16,8 +16,9 @@ use super::system_calls::Call;
 use super::trace::{Stream, log};
 use super::translator::{Kind, Translated, Way};
 use crate::Error;
-use crate::clock::TscClock;
 use crate::error::During;
+use crate::os::cpu::now_tsc;
+use crate::os::ptrace;
 
 /// Packets are written out in pieces of at least this size, by threads with a whole ring.
 const LARGE_WRITE: usize = 256 << 10;
@@ -124,7 +125,7 @@ impl Thread {
             // While there is a stream the tracer has not reaped the thread, so its id is good.
             if self.stream().is_some() {
                 self.session.fail(error);
-                super::tracer::kill(self.tid);
+                ptrace::kill(self.tid);
             }
         }
     }
@@ -224,8 +225,8 @@ impl Thread {
                     Some((_, Kind::Unsupported(deed))) => return Err(refusal(self.tid, deed)),
                     Some((xbegin, Kind::Transaction)) => {
                         self.pack_up_to(Some(block.log.get()), stream);
-                        stream.packer.interrupt(xbegin.next_ip(), TscClock::now_tsc());
-                        stream.packer.resume(xbegin.near_branch_target(), TscClock::now_tsc());
+                        stream.packer.interrupt(xbegin.next_ip(), now_tsc());
+                        stream.packer.resume(xbegin.near_branch_target(), now_tsc());
                         block.address.set(xbegin.near_branch_target());
                         block.rax.set(0);
                     }

@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use super::lock;
 use super::runtime::block::Block;
-use super::runtime::shared::PAGE;
 use super::runtime::{WATCH_AFTER, WATCH_BEFORE};
 use super::session::refusal;
 use super::space::Space;
 use super::translator::USES_GS;
 use crate::Error;
 use crate::error::During;
+use crate::os::PAGE_SIZE;
 
 /// The refusal of a program that claims the addresses of the recorder's memory.
 pub const REPLACES_OUR_MEMORY: &str = "replaces memory that the recorder has put into it";
@@ -139,6 +139,6 @@ fn may_discard(advice: i32) -> bool {
 }
 
 fn pages(address: u64, length: u64) -> Range<u64> {
-    let end = address.saturating_add(length).saturating_add(PAGE - 1);
-    address & !(PAGE - 1)..end & !(PAGE - 1)
+    let end = address.saturating_add(length).saturating_add(PAGE_SIZE - 1);
+    address & !(PAGE_SIZE - 1)..end & !(PAGE_SIZE - 1)
 }

@@ -2,14 +2,13 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use ptprof_decoder::perf::layout::DATA_SIZE_OFFSET;
 use tempfile::TempPath;
 
-use crate::error::checked;
+use crate::os;
 
 /// A perf.data file that only grows by whole records.
 pub(super) struct RecordingFile {
@@ -24,7 +23,7 @@ pub(super) struct RecordingFile {
 impl RecordingFile {
     /// Starts a file with mode 0600 beside `path`. `head` is all that precedes the records.
     pub fn create(path: &Path, head: &[u8]) -> io::Result<Self> {
-        crate::signals::survive_file_size_limit();
+        os::signals::survive_file_size_limit();
         // Follow a link, and never rename a device such as /dev/null.
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         if fs::metadata(&path).is_ok_and(|metadata| !metadata.is_file()) {
@@ -80,23 +79,16 @@ impl RecordingFile {
     /// How many more bytes may be written, leaving the disk a margin for the program and others.
     pub fn room_on_disk(&self) -> u64 {
         const MARGIN: u64 = 256 << 20;
-        // SAFETY: all zeros is a valid `statvfs`, which the call fills in.
-        let (result, disk) = unsafe {
-            let mut disk: libc::statvfs = std::mem::zeroed();
-            (checked(libc::fstatvfs(self.file.as_raw_fd(), &mut disk)), disk)
-        };
-        if result.is_err() || disk.f_blocks == 0 {
+        let Some(disk) = os::file_system_of(&self.file).ok().filter(|disk| disk.f_blocks > 0)
+        else {
             return u64::MAX;
-        }
-        let available = disk.f_bavail.saturating_mul(disk.f_frsize);
+        };
+        let available = disk.f_bavail.saturating_mul(disk.f_frsize as u64);
         available.saturating_sub(MARGIN.min(available.saturating_add(self.size) / 10))
     }
 
-    /// Reports write errors that the file system kept until now, as NFS does.
     pub fn close(self) -> io::Result<()> {
-        use std::os::fd::IntoRawFd;
-        // SAFETY: the descriptor is owned, and not used again.
-        checked(unsafe { libc::close(self.file.into_raw_fd()) }).map(drop)
+        os::close(self.file)
     }
 }
 

@@ -124,10 +124,10 @@ impl Header {
     fn auxtrace_info(&self) -> Vec<u8> {
         let mut info = [0; pt_info::FILTER_LENGTH + 1];
         info[pt_info::PMU_TYPE] = PMU_TYPE;
-        if let Some(clock) = self.clock {
-            info[pt_info::TIME_SHIFT] = clock.shift.into();
-            info[pt_info::TIME_MULT] = clock.mult.into();
-            info[pt_info::TIME_ZERO] = clock.zero;
+        if let Some(TscClock(conversion)) = self.clock {
+            info[pt_info::TIME_SHIFT] = conversion.shift.into();
+            info[pt_info::TIME_MULT] = conversion.mult;
+            info[pt_info::TIME_ZERO] = conversion.zero;
             info[pt_info::HAS_TIME_ZERO] = 1;
         }
         info[pt_info::TSC_MASK] = pt_config::TSC;

@@ -30,9 +30,6 @@ use crate::jit::{self, Jitdump};
 use crate::options::{Outcome, Output};
 use crate::procfs::Mapping;
 
-/// perf's stand-in for the kernel where a record needs a process.
-pub(crate) const KERNEL_PID: u32 = u32::MAX;
-
 /// The id of the one event that a recording describes, which ends each kernel record.
 pub(crate) const EVENT_ID: u64 = 1;
 

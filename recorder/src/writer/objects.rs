@@ -8,9 +8,10 @@ use std::time::SystemTime;
 
 use object::Object as _;
 use ptprof_decoder::FileIdentity;
+use ptprof_decoder::perf::layout::VDSO;
 use rustc_hash::FxHashMap;
 
-use crate::procfs::{self, Mapping, VDSO};
+use crate::procfs::{self, Mapping};
 
 /// The content of the mappings with one path.
 pub(crate) struct Object {

@@ -2,7 +2,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use ptprof_decoder::perf::layout::{RECORD_HEADER_SIZE, misc, record};
+use ptprof_decoder::perf::layout::{KERNEL_PID, RECORD_HEADER_SIZE, misc, record};
 
 use crate::procfs::Mapping;
 
@@ -52,7 +52,7 @@ pub(super) fn task(kind: u32, task: (u32, u32), parent: (u32, u32), time_ns: u64
 }
 
 pub(super) fn mmap2(pid: u32, tid: u32, mapping: &Mapping) -> Record {
-    let mode = if pid == super::KERNEL_PID { misc::KERNEL } else { misc::USER };
+    let mode = if pid == KERNEL_PID { misc::KERNEL } else { misc::USER };
     Record::new(record::MMAP2, mode)
         .u32(pid)
         .u32(tid)

@@ -12,18 +12,18 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::block::{Block, MAX_SEGMENTS};
+use crate::os::{PAGE_SIZE, checked};
 use crate::software::trace::log::SEGMENT_STRIDE;
 
-pub const PAGE: u64 = 4096;
 /// The lookup table is indexed by the low 16 bits of an address.
 pub const TABLE_ENTRIES: usize = 1 << 16;
 pub const TABLE_SIZE: u64 = TABLE_ENTRIES as u64 * 8;
 /// Bytes of code cache for each address space. A full one is cleared.
 pub const CACHE_SIZE: u32 = 128 << 20;
 /// In a thread's area the ring follows the block.
-pub const RING_OFFSET: u64 = PAGE;
+pub const RING_OFFSET: u64 = PAGE_SIZE;
 /// The last page is only there for the next area to be mapped from.
-pub const AREA_SIZE: u64 = RING_OFFSET + MAX_SEGMENTS as u64 * SEGMENT_STRIDE + PAGE;
+pub const AREA_SIZE: u64 = RING_OFFSET + MAX_SEGMENTS as u64 * SEGMENT_STRIDE + PAGE_SIZE;
 
 fn map(file: &File, offset: u64, size: u64) -> io::Result<MmapRaw> {
     file.set_len(offset + size)?;
@@ -128,7 +128,7 @@ impl ThreadArea {
         let result = unsafe {
             libc::fallocate(file.as_raw_fd(), mode, self.file_offset as i64, AREA_SIZE as i64)
         };
-        crate::error::checked(result).map(drop)
+        checked(result).map(drop)
     }
 }
 

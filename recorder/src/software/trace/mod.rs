@@ -1,5 +1,6 @@
 //! From a thread's log to its stream of packets in the recording.
 
+#[allow(unsafe_code, reason = "it uses SSE2 and BMI")]
 mod branches;
 pub mod log;
 mod packer;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 
 pub use self::packer::Packer;
 use super::session::Session;
-use crate::clock::TscClock;
+use crate::os::cpu::now_tsc;
 use crate::writer::Room;
 
 /// One thread's trace. It goes on across `exec`.
@@ -30,7 +31,7 @@ impl Stream {
     pub fn flush_above(&mut self, size: usize) {
         let packets = self.packer.packets();
         if packets.len() >= size {
-            let now = TscClock::now_tsc();
+            let now = now_tsc();
             let room = self.session.writer.trace(self.index, self.tid, None, now, packets);
             if let Room::Exhausted(reason) = room {
                 self.session.stop_tracing(reason);

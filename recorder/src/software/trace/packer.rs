@@ -1,5 +1,7 @@
 //! Turns one thread's log into Intel PT packets.
 
+use ptprof_decoder::packet::PSB;
+
 use super::branches::{Branches, Cursor};
 use super::log;
 
@@ -8,7 +10,6 @@ const TIP_PGD: u8 = 0x01;
 const FUP: u8 = 0x1d;
 const TSC: u8 = 0x19;
 const MODE_EXEC_64: [u8; 2] = [0x99, 0x01];
-const PSB: [u8; 16] = *b"\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82";
 const PSB_END: [u8; 2] = [0x02, 0x23];
 
 /// A PSB comes at the first tick or system call after this many bytes.

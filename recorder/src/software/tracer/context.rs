@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::ptrace::UserRegisters;
 use crate::Error;
-use crate::clock::TscClock;
+use crate::os::cpu::now_tsc;
+use crate::os::ptrace::UserRegisters;
 use crate::software::lock;
 use crate::software::runtime::block::{Block, state};
 use crate::software::runtime::{FRAME_RIP, WATCH_AFTER, label};
@@ -113,7 +113,7 @@ impl Thread {
         self.pack_up_to(log, stream);
         match kernel_entry {
             Some(tsc) => stream.packer.enter_kernel(tsc),
-            None => stream.packer.interrupt(registers.rip, TscClock::now_tsc()),
+            None => stream.packer.interrupt(registers.rip, now_tsc()),
         }
         let has_returned =
             offset.is_some_and(|it| (label::returned()..label::logged()).contains(&it));
@@ -131,7 +131,7 @@ impl Thread {
         self.pack_up_to((state == state::IN_KERNEL).then(|| block.log.get()), stream);
         match state {
             state::IN_KERNEL => stream.packer.enter_kernel(block.call_tsc.get()),
-            state::ENTERING => stream.packer.interrupt(block.address.get(), TscClock::now_tsc()),
+            state::ENTERING => stream.packer.interrupt(block.address.get(), now_tsc()),
             state::NATIVE => {}
             _ => {
                 self.session.mark_incomplete("a thread was killed before its trace could be taken")
@@ -147,7 +147,7 @@ impl Thread {
             return UserRegisters { gs_base: 0, ..*registers };
         }
         if let Some(stream) = self.stream().as_mut() {
-            stream.packer.resume(registers.rip, TscClock::now_tsc());
+            stream.packer.resume(registers.rip, now_tsc());
         }
         block.address.set(registers.rip);
         block.rax.set(registers.rax);
@@ -191,7 +191,7 @@ impl Thread {
             Place::Popped => registers.rsp -= 8,
             Place::Copied | Place::Relocated | Place::Before | Place::Trapped => {}
         }
-        let kernel_entry = (undo.place == Place::Trapped).then(TscClock::now_tsc);
+        let kernel_entry = (undo.place == Place::Trapped).then(now_tsc);
         Context { registers, log: Some(log - u64::from(undo.logged)), kernel_entry }
     }
 

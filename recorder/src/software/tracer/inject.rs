@@ -5,12 +5,13 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
-use super::ptrace::{Event, Tracee, UserRegisters, killed};
-use crate::procfs::{self, Mapping, VDSO};
+use ptprof_decoder::perf::layout::VDSO;
+
+use crate::os::PAGE_SIZE;
+use crate::os::ptrace::{Event, Tracee, UserRegisters, killed};
+use crate::procfs::{self, Mapping};
 use crate::software::lock;
-use crate::software::runtime::shared::{
-    AREA_SIZE, CACHE_SIZE, CodeMemory, PAGE, TABLE_SIZE, ThreadArea,
-};
+use crate::software::runtime::shared::{AREA_SIZE, CACHE_SIZE, CodeMemory, TABLE_SIZE, ThreadArea};
 use crate::software::runtime::{self, label};
 use crate::software::session::Session;
 use crate::software::space::{Areas, Space};
@@ -166,10 +167,10 @@ impl<'a> Injector<'a> {
     /// maps the same file again, from the given page on and for any length.
     pub fn create_area(&mut self, space: &Space) -> io::Result<Arc<ThreadArea>> {
         let mut areas = lock(&space.areas);
-        let last_page = areas.last_address + AREA_SIZE - PAGE;
-        let arguments = [last_page, 0, PAGE + AREA_SIZE, libc::MREMAP_MAYMOVE as u64];
+        let last_page = areas.last_address + AREA_SIZE - PAGE_SIZE;
+        let arguments = [last_page, 0, PAGE_SIZE + AREA_SIZE, libc::MREMAP_MAYMOVE as u64];
         let site = space.cache_address(label::system_call());
-        let address = self.call(site, libc::SYS_mremap, &arguments)? + PAGE;
+        let address = self.call(site, libc::SYS_mremap, &arguments)? + PAGE_SIZE;
         let area = ThreadArea::new(&space.shared, address)?;
         areas.last_address = address;
         Ok(Arc::new(area))
@@ -181,8 +182,8 @@ fn find_system_call(pid: u32, memory: &File) -> io::Result<u64> {
     let mut mappings = procfs::mappings(pid)?;
     mappings.retain(Mapping::is_executable);
     mappings.sort_by_key(|mapping| mapping.path.as_os_str() != VDSO);
-    let mut page = [0; PAGE as usize];
-    let mut pages = mappings.iter().flat_map(|mapping| mapping.range().step_by(PAGE as usize));
+    let mut page = [0; PAGE_SIZE as usize];
+    let mut pages = mappings.iter().flat_map(|mapping| mapping.range().step_by(PAGE_SIZE as usize));
     let site = pages.find_map(|address| {
         memory.read_exact_at(&mut page, address).ok()?;
         Some(address + memchr::memmem::find(&page, &[0x0f, 0x05])? as u64)

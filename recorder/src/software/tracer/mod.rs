@@ -2,7 +2,6 @@
 
 mod context;
 mod inject;
-mod ptrace;
 mod respite;
 mod signals;
 mod start;
@@ -13,8 +12,6 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use self::inject::Injector;
-pub use self::ptrace::kill;
-use self::ptrace::{Event, Tracee, UserRegisters};
 use self::respite::Respites;
 use self::signals::Delivery;
 use super::runtime::label;
@@ -24,7 +21,10 @@ use super::system_calls::Call;
 use super::trace::Stream;
 use crate::Error;
 use crate::error::During;
-use crate::launch::{Launch, shell_status};
+use crate::os::RaisedLimit;
+use crate::os::launch::{Launch, shell_status};
+use crate::os::ptrace::{self, Event, Tracee, UserRegisters, kill};
+use crate::procfs;
 
 /// How long processes that outlive the program are followed. A daemon must not keep ptprof.
 const GRACE: Duration = Duration::from_secs(1);
@@ -83,7 +83,6 @@ struct Tracer<'a> {
 
 /// Attaches the calling thread to a child.
 pub fn attach(pid: u32) -> Result<(), Error> {
-    raise_descriptor_limit();
     Tracee(pid).seize().map_err(|cause| {
         Error::Refused(format!(
             "the software recorder needs ptrace, which is forbidden here ({cause}): leave any \
@@ -93,20 +92,10 @@ pub fn attach(pid: u32) -> Result<(), Error> {
     })
 }
 
-/// Each process of the program takes four descriptors. It keeps the limit that it was forked with.
-fn raise_descriptor_limit() {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limit` is valid for both calls.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
-            limit.rlim_cur = limit.rlim_max;
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-        }
-    }
-}
-
 /// Follows an attached and released program to its end. A failure is left in the session.
 pub fn run(session: &Arc<Session>, launch: &Launch) -> Ending {
+    // Each process of the program takes four.
+    let _limit = RaisedLimit::descriptors();
     let root = Task { pid: launch.pid(), ..Task::default() };
     let mut tracer = Tracer {
         session,
@@ -251,7 +240,7 @@ impl Tracer<'_> {
             tracee.set_registers(&program).during(FOLLOWING)?;
             thread.session.mark_incomplete("processes that outlived the program ran on untraced");
         }
-        tracee.detach().during(FOLLOWING)?;
+        tracee.detach(0).during(FOLLOWING)?;
         self.forget(tracee);
         Ok(())
     }
@@ -265,7 +254,7 @@ impl Tracer<'_> {
             tracee.spare_at_exit().during(FOLLOWING)?;
         }
         let Some(served) = &task.served else { return Ok(()) };
-        let name = start::thread_name(tracee);
+        let name = procfs::thread_name(tracee.0).unwrap_or_default();
         if name != task.name && !name.is_empty() {
             session.writer.comm(task.pid, tracee.0, &name, false, session.clock.now_ns());
         }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use libc::c_int;
 use rustc_hash::FxHashMap;
 
-use super::ptrace::{Event, Tracee};
+use crate::os::ptrace::{Event, Tracee};
 use crate::software::runtime::label;
 use crate::software::server::Thread;
 

@@ -12,9 +12,9 @@ use std::time::Duration;
 use libc::c_int;
 
 use super::context::in_frame_order;
-use super::ptrace::{Tracee, UserRegisters};
 use crate::Error;
 use crate::error::During;
+use crate::os::ptrace::{Tracee, UserRegisters};
 use crate::software::lock;
 use crate::software::runtime::block::Block;
 use crate::software::runtime::{FRAME_REGISTERS, label};

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::context::after_system_call;
 use super::inject::Injector;
-use super::ptrace::{Event, Tracee, UserRegisters};
 use super::{FOLLOWING, Task, Tracer};
 use crate::Error;
 use crate::error::During;
+use crate::os::ptrace::{Event, Tracee, UserRegisters};
 use crate::procfs;
 use crate::software::lock;
 use crate::software::runtime::shared::ThreadArea;
@@ -25,13 +25,6 @@ const SHARING: &str = "share memory with the program (the software recorder need
 
 /// The code segment of 64-bit programs.
 const USER_CS: u64 = 0x33;
-
-/// Empty if it cannot be read.
-pub fn thread_name(tracee: Tracee) -> Vec<u8> {
-    let mut name = std::fs::read(format!("/proc/{0}/task/{0}/comm", tracee.0)).unwrap_or_default();
-    name.pop();
-    name
-}
 
 /// Where to ask for the cache: within reach of the libraries, which are mapped downwards from
 /// the loader, but so far below that they land where they would natively.
@@ -76,7 +69,7 @@ impl Tracer<'_> {
         if has_lost_privilege(pid) {
             return Err(refusal(pid, "gains privileges by its set-user-id or set-group-id bit"));
         }
-        task.name = thread_name(tracee);
+        task.name = procfs::thread_name(pid).unwrap_or_default();
         session.writer.comm(pid, pid, &task.name, true, session.clock.now_ns());
 
         let created = Injector::borrow(tracee, &mut self.unhandled, |injector| {

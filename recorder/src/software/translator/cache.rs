@@ -13,9 +13,10 @@ use super::assembler::{Assembler, Exit};
 use super::emit::{Emitted, emit};
 use super::fragment::{Fragment, MAX_LENGTH};
 use super::marks::Mark;
+use crate::os::PAGE_SIZE;
 use crate::software::runtime::block::Action;
 use crate::software::runtime::label;
-use crate::software::runtime::shared::{CodeMemory, PAGE, TABLE_ENTRIES};
+use crate::software::runtime::shared::{CodeMemory, TABLE_ENTRIES};
 
 /// Ends a list. The first element of each vector of list nodes is unused.
 const NONE: u32 = 0;
@@ -29,7 +30,7 @@ impl Hasher for NearbyHasher {
     fn write(&mut self, bytes: &[u8]) {
         const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
         let address = u64::from_ne_bytes(bytes.try_into().expect("the keys are addresses"));
-        let bucket = ((address / PAGE).wrapping_mul(ODD) >> 32) + address % PAGE / 8;
+        let bucket = ((address / PAGE_SIZE).wrapping_mul(ODD) >> 32) + address % PAGE_SIZE / 8;
         // The table takes its bucket from the low bits, and compares the high ones first.
         self.0 = address.wrapping_mul(ODD) & !0 << 40 | bucket;
     }
@@ -199,7 +200,7 @@ impl Cache {
             self.pads.len() as u32 - 1
         });
         self.new_exits.extend(self.emitted.exits.iter().map(|&exit| (exit, id)));
-        self.by_page.entry(source.start / PAGE).or_default().push(id);
+        self.by_page.entry(source.start / PAGE_SIZE).or_default().push(id);
         let entries = first_entry..self.entry_addresses.len() as u32;
         self.translations.push(Translation { source, entries, pad, is_alive: true });
         &self.emitted.exits
@@ -254,7 +255,8 @@ impl Cache {
     /// any. Everything must have been published.
     pub fn invalidate(&mut self, range: Range<u64>) -> bool {
         let mut dying = Vec::new();
-        let pages = range.start.saturating_sub(MAX_LENGTH as u64) / PAGE..range.end.div_ceil(PAGE);
+        let pages = range.start.saturating_sub(MAX_LENGTH as u64) / PAGE_SIZE
+            ..range.end.div_ceil(PAGE_SIZE);
         for (_, ids) in self.by_page.range_mut(pages) {
             dying.extend(ids.extract_if(.., |id| {
                 let source = &self.translations[*id as usize].source;

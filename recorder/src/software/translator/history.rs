@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::range_map::RangeMap;
+use ptprof_decoder::range_map::RangeMap;
+
+use crate::os::PAGE_SIZE;
 use crate::procfs::Mapping;
-use crate::software::runtime::shared::PAGE;
 
 /// Device, inode, and address less file offset; zeros for anonymous memory.
 type Backing = (u64, u64, u64);
@@ -29,7 +30,7 @@ pub struct Announced {
 }
 
 /// The bytes of a page that were last saved, each above a set bit 8; 0 for the others.
-type SavedPage = Box<[u16; PAGE as usize]>;
+type SavedPage = Box<[u16; PAGE_SIZE as usize]>;
 
 /// How some code compares with the recording.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,7 +51,7 @@ pub struct History {
 
 impl History {
     pub fn new() -> Self {
-        History { announced: RangeMap::new(), saved: BTreeMap::new() }
+        History { announced: RangeMap::default(), saved: BTreeMap::new() }
     }
 
     /// That of a child, which inherits the mappings and bytes in the recording too.
@@ -70,7 +71,7 @@ impl History {
 
     /// The parts of a mapping that the recording lacks, each with whether it replaces another.
     pub fn unannounced(&self, mapping: &Mapping) -> Vec<(Mapping, bool)> {
-        let pieces = self.announced.pieces(mapping.range()).into_iter();
+        let pieces = self.announced.cover(mapping.range()).into_iter();
         let news =
             pieces.filter(|(_, old)| old.and_then(|old| old.backing) != Some(backing(mapping)));
         let mut parts: Vec<(Mapping, bool)> = Vec::new();
@@ -102,7 +103,7 @@ impl History {
 
     /// Whatever is mapped here next is new, even the same file, which may have been rewritten.
     pub fn unmap(&mut self, range: Range<u64>) {
-        for (range, announced) in self.announced.pieces(range) {
+        for (range, announced) in self.announced.cover(range) {
             if let Some(announced) = announced {
                 self.announced.insert(range, Announced { backing: None, ..announced });
             }
@@ -113,9 +114,9 @@ impl History {
     pub fn save(&mut self, mut address: u64, mut bytes: &[u8]) -> Novelty {
         let mut novelty = Novelty::Known;
         while !bytes.is_empty() {
-            let page = self.saved.entry(address & !(PAGE - 1)).or_default();
-            let page = page.get_or_insert_with(|| Box::new([0; PAGE as usize]));
-            let slots = &mut page[(address % PAGE) as usize..];
+            let page = self.saved.entry(address & !(PAGE_SIZE - 1)).or_default();
+            let page = page.get_or_insert_with(|| Box::new([0; PAGE_SIZE as usize]));
+            let slots = &mut page[(address % PAGE_SIZE) as usize..];
             let length = slots.len().min(bytes.len());
             for (slot, &byte) in slots.iter_mut().zip(bytes) {
                 let new = 0x100 | u16::from(byte);

@@ -15,7 +15,6 @@ mod emit;
 mod fragment;
 mod history;
 pub mod marks;
-mod range_map;
 mod source;
 
 use std::collections::VecDeque;
@@ -38,8 +37,9 @@ use self::marks::Mark;
 use self::source::Source;
 use super::runtime::block::{Block, state};
 use super::runtime::label;
-use super::runtime::shared::{CodeMemory, PAGE, ThreadArea};
+use super::runtime::shared::{CodeMemory, ThreadArea};
 use super::session::Session;
+use crate::os::PAGE_SIZE;
 
 /// A miss costs as much as several translations, so each brings up to this many more.
 const AHEAD: usize = 56;
@@ -242,7 +242,7 @@ impl Translator {
 
     /// Appends the bytes from `address` towards the end of its page.
     fn extend_window(&mut self, address: u64) -> bool {
-        let start = address & !(PAGE - 1);
+        let start = address & !(PAGE_SIZE - 1);
         let (Some(page), Some(announced)) =
             (self.source.page(start), self.history.announced(start))
         else {

@@ -7,13 +7,14 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use super::range_map::RangeMap;
-use crate::procfs::{self, Mapping};
-use crate::software::runtime::shared::PAGE;
+use ptprof_decoder::range_map::RangeMap;
+
+use crate::os::PAGE_SIZE;
+use crate::procfs::{self, Mapping, PageMap};
 
 /// A copy of a page of code.
 pub struct Page {
-    pub bytes: Box<[u8; PAGE as usize]>,
+    pub bytes: Box<[u8; PAGE_SIZE as usize]>,
     /// It can change without a system call.
     pub is_volatile: bool,
     /// It is the mapped file's own page, not a copy that has been written to.
@@ -27,7 +28,7 @@ pub struct Source {
     memory: Arc<File>,
     maps: File,
     /// Some kernels lack it; then no page counts as pristine.
-    pagemap: Option<File>,
+    pagemap: Option<PageMap>,
     /// Executable ranges, and whether each is volatile. What is not here is looked up again.
     executable: RangeMap<bool>,
     pages: BTreeMap<u64, Page>,
@@ -41,8 +42,8 @@ impl Source {
         Ok(Source {
             memory,
             maps: File::open(format!("/proc/{pid}/maps"))?,
-            pagemap: File::open(format!("/proc/{pid}/pagemap")).ok(),
-            executable: RangeMap::new(),
+            pagemap: PageMap::open(pid).ok(),
+            executable: RangeMap::default(),
             pages: BTreeMap::new(),
             volatile_pages: Vec::new(),
             is_all_volatile: false,
@@ -93,23 +94,13 @@ impl Source {
             Entry::Vacant(entry) => entry,
         };
         let is_volatile = self.executable.get(address)? || self.is_all_volatile;
-        let mut bytes = Box::new([0; PAGE as usize]);
+        let mut bytes = Box::new([0; PAGE_SIZE as usize]);
         self.memory.read_exact_at(&mut bytes[..], address).ok()?;
         if is_volatile {
             self.volatile_pages.push(address);
         }
-        let is_pristine =
-            !is_volatile && self.pagemap.as_ref().is_some_and(|map| is_pristine(map, address));
+        let is_private = |map: &PageMap| map.has_private_pages(address..address + PAGE_SIZE).ok();
+        let is_pristine = !is_volatile && self.pagemap.as_ref().and_then(is_private) == Some(false);
         Some(entry.insert(Page { bytes, is_volatile, is_pristine }))
-    }
-}
-
-fn is_pristine(pagemap: &File, address: u64) -> bool {
-    const FILE_PAGE: u64 = 1 << 61;
-    const PRESENT_OR_SWAPPED: u64 = 3 << 62;
-    let mut entry = [0; 8];
-    pagemap.read_exact_at(&mut entry, address / PAGE * 8).is_ok() && {
-        let entry = u64::from_le_bytes(entry);
-        entry & FILE_PAGE != 0 || entry & PRESENT_OR_SWAPPED == 0
     }
 }

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use libc::{c_int, c_uint};
 
-use crate::error::checked;
+use super::checked;
 
 pub type UserRegisters = libc::user_regs_struct;
 
@@ -55,13 +55,13 @@ impl Event {
     }
 }
 
-/// The next event of `pid`, or of any thread for -1. `None` only with `WNOHANG`.
-fn wait(pid: c_int, flags: c_int) -> io::Result<Option<(Tracee, Event)>> {
+/// The next event of `pid`, or of any thread for -1. Never `None` if it `may_block`.
+fn wait(pid: c_int, may_block: bool) -> io::Result<Option<(Tracee, Event)>> {
+    let flags = libc::__WALL | libc::__WNOTHREAD | if may_block { 0 } else { libc::WNOHANG };
     let mut status = 0;
     loop {
         // SAFETY: `status` is valid for writing.
-        let result =
-            unsafe { libc::waitpid(pid, &mut status, flags | libc::__WALL | libc::__WNOTHREAD) };
+        let result = unsafe { libc::waitpid(pid, &mut status, flags) };
         match checked(result) {
             Ok(0) => return Ok(None),
             Ok(tid) => return Ok(Some((Tracee(tid as u32), Event::of(status)))),
@@ -73,7 +73,7 @@ fn wait(pid: c_int, flags: c_int) -> io::Result<Option<(Tracee, Event)>> {
 
 /// The next event of any traced thread. It fails when none is left.
 pub fn next_event(may_block: bool) -> io::Result<Option<(Tracee, Event)>> {
-    wait(-1, if may_block { 0 } else { libc::WNOHANG })
+    wait(-1, may_block)
 }
 
 /// The error of a thread that has been killed.
@@ -116,6 +116,12 @@ impl Tracee {
         checked(unsafe { libc::ptrace(request as _, self.0, address, value as *const T) }).map(drop)
     }
 
+    /// Attaches to this thread alone, to hear of nothing but signals and interruptions.
+    pub fn seize_quietly(self) -> io::Result<()> {
+        self.command(libc::PTRACE_SEIZE as _, 0)
+    }
+
+    /// Attaches to the thread and all that it starts.
     pub fn seize(self) -> io::Result<()> {
         self.command(libc::PTRACE_SEIZE as _, OPTIONS)
     }
@@ -125,8 +131,9 @@ impl Tracee {
         self.command(libc::PTRACE_SETOPTIONS as _, OPTIONS & !libc::PTRACE_O_EXITKILL)
     }
 
-    pub fn detach(self) -> io::Result<()> {
-        self.command(libc::PTRACE_DETACH as _, 0)
+    /// `signal` is the one to deliver, or 0.
+    pub fn detach(self, signal: c_int) -> io::Result<()> {
+        self.command(libc::PTRACE_DETACH as _, signal)
     }
 
     /// `signal` is the one to deliver, or 0.
@@ -152,8 +159,12 @@ impl Tracee {
         self.command(libc::PTRACE_INTERRUPT as _, 0)
     }
 
+    pub fn next_event(self, may_block: bool) -> io::Result<Option<Event>> {
+        Ok(wait(self.0 as c_int, may_block)?.map(|(_, event)| event))
+    }
+
     pub fn wait(self) -> io::Result<Event> {
-        Ok(wait(self.0 as c_int, 0)?.expect("a blocking wait has an event").1)
+        Ok(self.next_event(true)?.expect("a blocking wait has an event"))
     }
 
     pub fn registers(self) -> io::Result<UserRegisters> {

@@ -13,14 +13,13 @@ use std::time::Duration;
 use memmap2::{MmapOptions, MmapRaw};
 use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, perf_event_attr, perf_event_mmap_page};
 use perf_event_open_sys::{ioctls, perf_event_open};
+use ptprof_decoder::TscConversion;
 
+use super::{PAGE_SIZE, checked};
 use crate::clock::TscClock;
-use crate::error::checked;
-
-pub(super) const PAGE_SIZE: u64 = 4096;
 
 /// An event of one thread, and of those that it starts, on one CPU.
-pub(super) struct Event(File);
+pub struct Event(File);
 
 impl Event {
     pub fn open(mut attr: perf_event_attr, tid: u32, cpu: u32) -> io::Result<Self> {
@@ -56,7 +55,7 @@ impl Event {
 
 /// Sleeps until a ring needs draining, a signal comes or `timeout` passes. Tells for each event
 /// whether its threads have all ended.
-pub(super) fn wait<'a>(events: impl Iterator<Item = &'a Event>, timeout: Duration) -> Vec<bool> {
+pub fn wait<'a>(events: impl Iterator<Item = &'a Event>, timeout: Duration) -> Vec<bool> {
     let request =
         |event: &Event| libc::pollfd { fd: event.0.as_raw_fd(), events: libc::POLLIN, revents: 0 };
     let mut requests: Vec<_> = events.map(request).collect();
@@ -66,7 +65,7 @@ pub(super) fn wait<'a>(events: impl Iterator<Item = &'a Event>, timeout: Duratio
 }
 
 /// A control page and a ring of records.
-pub(super) struct RecordRing {
+pub struct RecordRing {
     map: MmapRaw,
     was_full: Cell<bool>,
 }
@@ -134,8 +133,8 @@ impl RecordRing {
             let scale = read(offset_of!(perf_event_mmap_page, pmc_width));
             let zero = read(offset_of!(perf_event_mmap_page, time_zero));
             if sequence % 2 == 0 && sequence == lock.load(Ordering::Acquire) {
-                let clock =
-                    TscClock { shift: (scale >> 16) as u16, mult: (scale >> 32) as u32, zero };
+                let (shift, mult) = (u32::from((scale >> 16) as u16), scale >> 32);
+                let clock = TscClock(TscConversion { shift, mult, zero });
                 return (capabilities & HAS_TIME_ZERO != 0).then_some(clock);
             }
         }
@@ -143,7 +142,7 @@ impl RecordRing {
 }
 
 /// The AUX ring that the processor writes packets to, and the records that go with it.
-pub(super) struct TraceRing {
+pub struct TraceRing {
     // Declared first, as it must be unmapped first.
     packets: MmapRaw,
     pub records: RecordRing,
@@ -205,27 +204,5 @@ fn copy_ring(map: &MmapRaw, offset: usize, start: u64, length: u64, out: &mut Ve
         out.extend_from_slice(unsafe {
             std::slice::from_raw_parts(map.as_ptr().add(offset + start), length)
         });
-    }
-}
-
-/// Raises a soft resource limit to the hard one while it lives.
-pub(super) struct RaisedLimit(i32, libc::rlimit);
-
-impl RaisedLimit {
-    pub fn new(resource: i32) -> Self {
-        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-        // SAFETY: both calls take a valid `rlimit`.
-        unsafe {
-            libc::getrlimit(resource as _, &mut limit);
-            libc::setrlimit(resource as _, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit });
-        }
-        RaisedLimit(resource, limit)
-    }
-}
-
-impl Drop for RaisedLimit {
-    fn drop(&mut self) {
-        // SAFETY: the call takes a valid `rlimit`.
-        unsafe { libc::setrlimit(self.0 as _, &self.1) };
     }
 }

@@ -5,8 +5,9 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 
-use crate::error::{During, Error, checked};
-use crate::signals::{self, Inherited, Shield};
+use super::checked;
+use super::signals::{self, Inherited, Shield};
+use crate::error::{During, Error};
 
 /// A child that waits to execute the program. Dropped unreleased, it ends without a trace.
 pub(crate) struct Launch {
