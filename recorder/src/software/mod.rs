@@ -23,7 +23,7 @@ mod translator;
 use std::ffi::OsString;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ptprof_decoder::perf::layout::pt_config;
 
@@ -37,6 +37,8 @@ use crate::{Error, Outcome, Output, Progress};
 
 /// How often the size is reported, and Ctrl-Z looked for.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(50);
+/// How often the file is brought up to date, in case the recorder is killed.
+const CATCH_UP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Runs `command` to its end under the translator.
 pub(crate) fn record(
@@ -76,7 +78,12 @@ fn supervise(
         let (session, launch) = (&session, &launch);
         scope.spawn(move || {
             let mut has_told = false;
+            let mut caught_up = Instant::now();
             while ended.recv_timeout(PROGRESS_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                if caught_up.elapsed() >= CATCH_UP_INTERVAL {
+                    session.writer.catch_up();
+                    caught_up = Instant::now();
+                }
                 progress(Progress::Size(session.writer.size()));
                 if let Some(reason) = session.why_not_tracing().filter(|_| !has_told) {
                     let notice = format!("{reason}: the program runs on without being traced");

@@ -4,9 +4,8 @@ use std::panic::AssertUnwindSafe;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::lock;
 use super::runtime::block::{Action, Block, MAX_SEGMENTS, bell, state};
 use super::runtime::label;
 use super::runtime::shared::{ThreadArea, futex_wait, futex_wake};
@@ -15,6 +14,7 @@ use super::space::Space;
 use super::system_calls::Call;
 use super::trace::{Stream, log};
 use super::translator::{Kind, Translated, Way};
+use super::{CATCH_UP_INTERVAL, lock};
 use crate::Error;
 use crate::error::During;
 use crate::os::cpu::now_tsc;
@@ -133,9 +133,16 @@ impl Thread {
     fn take_turns(&self) -> Result<(), Error> {
         let bell = &self.block().bell;
         let mut has_missed = false;
+        let mut next_catch_up = Instant::now() + CATCH_UP_INTERVAL;
         loop {
             bell.store(bell::AWAKE, SeqCst);
+            let now = Instant::now();
             let turn = match self.stream().as_mut() {
+                Some(stream) if now >= next_catch_up => {
+                    next_catch_up = now + CATCH_UP_INTERVAL;
+                    self.catch_up(stream);
+                    Turn::Worked
+                }
                 Some(stream) => self.take_turn(stream, &mut has_missed)?,
                 None => return Ok(()),
             };
@@ -145,7 +152,7 @@ impl Thread {
                 // Spinning first would cost far more on a busy machine than it saves.
                 Turn::Idle => {
                     if bell.compare_exchange(bell::AWAKE, bell::SLEEPING, SeqCst, SeqCst).is_ok() {
-                        futex_wait(bell, bell::SLEEPING);
+                        futex_wait(bell, bell::SLEEPING, next_catch_up - now);
                     }
                 }
             }
@@ -246,6 +253,15 @@ impl Thread {
         self.block().ring_mask.load(SeqCst) != 0
     }
 
+    /// Packs the segments that the thread has handed over by now.
+    fn pack_segments(&self, stream: &mut Stream) {
+        for _ in 0..MAX_SEGMENTS {
+            if !self.pack_segment(stream) {
+                break;
+            }
+        }
+    }
+
     /// Packs the oldest segment that the thread has handed over, if there is one.
     fn pack_segment(&self, stream: &mut Stream) -> bool {
         let block = self.block();
@@ -279,6 +295,22 @@ impl Thread {
         true
     }
 
+    /// Writes all that is final of the log, so that a killed recorder loses little. A thread that
+    /// waits for input may never fill its segment.
+    fn catch_up(&self, stream: &mut Stream) {
+        self.pack_segments(stream);
+        let block = self.block();
+        // In this order, since the thread clears the first before it raises the second.
+        let (settled, filled) = (block.settled.get(), block.filled.load(SeqCst));
+        let start = self.area.segment(filled);
+        if filled == block.drained.load(SeqCst) && settled > start {
+            self.pack(start, settled, stream);
+            stream.packed_early = settled - start;
+        }
+        stream.packer.write_outcomes();
+        stream.flush_above(1);
+    }
+
     fn write_out(&self, stream: &mut Stream) {
         if self.has_deep_ring() {
             stream.flush_above(LARGE_WRITE);
@@ -288,7 +320,9 @@ impl Thread {
         }
     }
 
+    /// Packs the oldest segment, which begins at `start`.
     fn pack(&self, start: u64, end: u64, stream: &mut Stream) {
+        let start = start.wrapping_add(std::mem::take(&mut stream.packed_early));
         if let Some(log) = self.area.log(start, end) {
             stream.packer.pack(log, self.space.has_versions.load(SeqCst));
         }
@@ -298,15 +332,12 @@ impl Thread {
     /// current segment up to `end`. That segment starts again.
     pub fn pack_up_to(&self, end: Option<u64>, stream: &mut Stream) {
         let filled = self.block().filled.load(SeqCst);
-        for _ in 0..MAX_SEGMENTS {
-            if !self.pack_segment(stream) {
-                break;
-            }
-        }
+        self.pack_segments(stream);
         if let Some(end) = end {
             self.pack(self.area.segment(filled), end, stream);
         }
         self.write_out(stream);
+        stream.packed_early = 0;
         self.restart_segment();
         // The thread may have been stopped between ringing the bell and waking the server.
         let block = self.block();
@@ -319,6 +350,7 @@ impl Thread {
         let block = self.block();
         let start = self.area.segment(block.filled.load(SeqCst));
         block.log.set(start);
+        block.settled.set(0);
         block.segment_end.set(start.wrapping_add(block.segment_size.get()));
         block.limit.set(start + log::TICK_INTERVAL);
         block.negative_limit.set((start + log::TICK_INTERVAL).wrapping_neg());

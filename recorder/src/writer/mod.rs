@@ -78,9 +78,11 @@ impl Writer {
         })
     }
 
-    /// Takes the place of the previous recording. The first trace does so too.
+    /// Takes the place of the previous recording, unless what is pending cannot be written.
     pub fn install(&self) {
-        lock(&self.sink).install();
+        let mut sink = lock(&self.sink);
+        sink.flush();
+        sink.install();
     }
 
     pub fn comm(&self, pid: u32, tid: u32, name: &[u8], is_exec: bool, time_ns: u64) {
@@ -232,7 +234,6 @@ impl Writer {
                 .u32(0);
             sink.flush_with(&record.finish(), packets, &[0; 8][..padded - packets.len()]);
         }
-        sink.install();
         self.room()
     }
 

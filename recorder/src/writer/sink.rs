@@ -105,7 +105,7 @@ impl Sink {
         self.gauge.size.store(self.size(), Relaxed);
     }
 
-    /// Takes the place of the previous recording, unless writing has failed before any trace.
+    /// Takes the place of the previous recording, unless writing has failed.
     pub fn install(&mut self) {
         self.attempt(RecordingFile::install);
     }

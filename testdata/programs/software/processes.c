@@ -173,6 +173,13 @@ static void linger(void) {
     pause();
 }
 
+// Waits for its input to end, with part of a segment of log, and then fills that segment and more.
+static void wait_for_input(void) {
+    mark_often((void *)30000);
+    getchar();
+    mark_often((void *)30000);
+}
+
 static void on_signal(int signal, siginfo_t *info, void *context) { mark(); }
 
 // Does a bit of everything after a long trace.
@@ -192,4 +199,4 @@ static void long_run(void) {
 SCENARIOS(SCENARIO(many_threads), SCENARIO(exit_under_threads), SCENARIO(leaf), SCENARIO(children),
           SCENARIO(exec_from_thread), SCENARIO(first_thread_exits), SCENARIO(descriptors),
           SCENARIO(daemonise), SCENARIO(linger), SCENARIO(long_run), SCENARIO(killed_while_forking),
-          SCENARIO(killed_while_starting), SCENARIO(linger_quietly))
+          SCENARIO(killed_while_starting), SCENARIO(linger_quietly), SCENARIO(wait_for_input))

@@ -3,10 +3,11 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::PermissionsExt;
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 
 use super::flow::{self, Flow};
 use super::{Scenarios, record_as_native, scenarios};
+use crate::callgrind_file::CallgrindFile;
 use crate::support::{Scratch, wait_until};
 
 scenarios! { "processes.c":
@@ -83,4 +84,40 @@ fn a_killed_recorder_takes_the_program_with_it() {
     for pid in line.split(' ').map(|pid| pid.parse().unwrap()) {
         wait_until("the program is dead", || matches!(state(pid), None | Some('Z')));
     }
+}
+
+/// The calls of `mark` that the recording has so far.
+fn marks(scratch: &Scratch) -> u64 {
+    if scratch.ptprof(&["report", "--callgrind", "-o", "profile"]).status != Some(0) {
+        return 0;
+    }
+    let calls = CallgrindFile::read(&scratch.path("profile")).calls;
+    calls.iter().filter(|call| call.to.function == "mark").map(|call| call.count).sum()
+}
+
+/// Records a program until it waits for input, and all that it did before is in the file.
+fn record_until_idle() -> (Scratch, Child) {
+    let processes = Scenarios::build("processes.c", &[]);
+    let mut command = processes.recorder("wait_for_input");
+    let recorder = command.stdin(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    wait_until("the file has every call", || marks(&processes.scratch) == 30_000);
+    (processes.scratch, recorder)
+}
+
+#[test]
+fn a_killed_recorder_leaves_all_that_an_idle_program_did() {
+    let (scratch, mut recorder) = record_until_idle();
+    recorder.kill().unwrap();
+    recorder.wait().unwrap();
+    assert_eq!(marks(&scratch), 30_000);
+    assert!(flow::open(&scratch).info().incomplete.as_ref().unwrap().contains("killed"));
+}
+
+#[test]
+fn what_was_written_while_the_program_was_idle_counts_once() {
+    let (scratch, mut recorder) = record_until_idle();
+    // This ends its input.
+    assert!(recorder.wait().unwrap().success());
+    Flow::of(&scratch);
+    assert_eq!(marks(&scratch), 60_000);
 }

@@ -115,6 +115,9 @@ pub struct Block {
     pub segment_size: Word,
     /// The thread hands its segment over at the first tick past this.
     pub segment_end: Word,
+    /// The log pointer at the latest system call in the current segment, or 0. What precedes it
+    /// is final.
+    pub settled: Word,
     /// Where each segment that was handed over ends.
     pub ends: [Word; MAX_SEGMENTS as usize],
 

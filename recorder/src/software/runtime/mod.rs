@@ -32,7 +32,7 @@ macro_rules! assemble {
 
 assemble! {
     fields: limit negative_limit log r11 address rax rcx rdx rsi rdi r8 r10 flags resume number next
-        call_tsc this table segment_size segment_end ends action watch state request bell filled
+        call_tsc this table segment_size segment_end settled ends action watch state request bell filled
         drained ring_mask is_disturbed must_park;
     RUNNING = state::RUNNING,
     WAITING = state::WAITING,

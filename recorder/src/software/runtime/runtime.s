@@ -122,6 +122,7 @@ label saved
     mov eax, gs:[{filled}]
     and eax, gs:[{ring_mask}]
     mov gs:[{ends} + rax * 8], r11
+    mov qword ptr gs:[{settled}], 0
     lock inc dword ptr gs:[{filled}]
 // The saved log pointer lies in a segment that has been handed over.
 label lacks_segment
@@ -227,6 +228,8 @@ label go_native
     jz .Lapproved
     request {BEFORE_SYSTEM_CALL}, .Lapproved
 .Lapproved:
+    mov rax, gs:[{log}]
+    mov gs:[{settled}], rax
     read_tsc
     mov gs:[{call_tsc}], rax
     mov dword ptr gs:[{state}], {IN_KERNEL}

@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
 
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -132,10 +133,12 @@ impl ThreadArea {
     }
 }
 
-/// Sleeps while `word` is `value`, or for less.
-pub fn futex_wait(word: &AtomicU32, value: u32) {
-    // SAFETY: `word` is valid, and there is no timeout to read.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, 0usize) };
+/// Sleeps while `word` is `value`, for `timeout` at most.
+pub fn futex_wait(word: &AtomicU32, value: u32, timeout: Duration) {
+    let timeout =
+        libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };
+    // SAFETY: `word` and `timeout` are valid.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, &timeout) };
 }
 
 /// Wakes the one thread that may sleep on `word`.

@@ -18,13 +18,15 @@ pub struct Stream {
     index: u32,
     tid: u32,
     pub packer: Packer,
+    /// Bytes of the oldest segment that were packed before the thread handed it over.
+    pub packed_early: u64,
 }
 
 impl Stream {
     pub fn new(session: &Arc<Session>, tid: u32) -> Self {
         let index = session.next_stream_index();
         let packer = Packer::new(session.settings.compress_returns);
-        Stream { session: Arc::clone(session), index, tid, packer }
+        Stream { session: Arc::clone(session), index, tid, packer, packed_early: 0 }
     }
 
     /// Writes the packets out if there are at least `size` bytes of them.

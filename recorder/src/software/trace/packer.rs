@@ -77,6 +77,12 @@ impl Packer {
         }
     }
 
+    /// Writes the outcomes that wait for a packet to fill.
+    pub fn write_outcomes(&mut self) {
+        self.reserve(0);
+        self.cursor.write_tnts(&mut self.out);
+    }
+
     /// The thread has run a system call or a trap.
     pub fn enter_kernel(&mut self, tsc: u64) {
         self.disable(None, tsc);
@@ -108,8 +114,7 @@ impl Packer {
         if !std::mem::take(&mut self.is_enabled) {
             return;
         }
-        self.reserve(0);
-        self.cursor.write_tnts(&mut self.out);
+        self.write_outcomes();
         if let Some(address) = interrupted_at {
             self.cursor.write_ip(&mut self.out, FUP, address);
         }

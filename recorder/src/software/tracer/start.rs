@@ -21,7 +21,7 @@ use crate::software::trace::Stream;
 use crate::software::translator::History;
 
 const SHARING: &str = "share memory with the program (the software recorder needs memfd_create, \
-                       executable shared mappings and /proc/PID/mem)";
+                       executable shared mappings, /proc/PID/mem and room under `ulimit -v -f`)";
 
 /// The code segment of 64-bit programs.
 const USER_CS: u64 = 0x33;
@@ -83,7 +83,9 @@ impl Tracer<'_> {
         self.serve(tracee, home)?;
         let thread = Arc::clone(&self.task(tracee).served.as_ref().expect("just set").thread);
         lock(&thread.space.translator).refresh_mappings().during("read the program's mappings")?;
-        self.ending.has_started = true;
+        if !std::mem::replace(&mut self.ending.has_started, true) {
+            session.writer.install();
+        }
         tracee.set_registers(&thread.enter(&registers)).during(FOLLOWING)
     }
 
