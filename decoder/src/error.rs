@@ -21,6 +21,9 @@ pub enum Defect {
     /// It cannot be read.
     #[error("cannot be read: {0}")]
     Io(std::io::Error),
+    /// It comes through a pipe, and the temporary copy cannot be made.
+    #[error("cannot be copied to a temporary file: {0}; set TMPDIR, or name a file")]
+    Spool(std::io::Error),
     /// It is some other kind of file.
     #[error(
         "not a recording; make one with `ptprof record`, or convert a raw trace with `ptprof import`"

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -132,7 +132,7 @@ impl Recording {
                 && kernel_says("hostname", &index.features.hostname),
         };
         let mut code = CodeImages::build(&index, &tasks, locator)?;
-        let filters = index.trace_info.filters();
+        let filters = Vec::from_iter(index.trace_info.filters());
         limits::FILTERS.check(filters.len())?;
         let filters = code.resolve(&filters);
         let config = TraceConfig { filters, ..index.config.clone() };
@@ -258,9 +258,8 @@ fn spool(mut pipe: impl Read) -> Result<Bytes, Defect> {
     if pipe.read_exact(&mut magic).is_err() || magic != MAGIC {
         return Err(Defect::NotPerfData);
     }
-    let mut file = tempfile::tempfile().map_err(Defect::Io)?;
-    file.write_all(&magic)?;
-    io::copy(&mut pipe, &mut file)?;
+    let mut file = tempfile::tempfile().map_err(Defect::Spool)?;
+    io::copy(&mut magic.chain(pipe), &mut file).map_err(Defect::Spool)?;
     Ok(Bytes::map(&file)?)
 }
 

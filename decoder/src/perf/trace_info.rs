@@ -76,15 +76,36 @@ impl TraceInfo {
         })
     }
 
-    pub fn filters(&self) -> Vec<FileFilter> {
-        let words = self.filter_text.split(|byte| b" ,\n".contains(byte));
-        let words: Vec<&[u8]> = words.filter(|word| !word.is_empty()).collect();
-        words.chunks_exact(2).filter_map(|pair| FileFilter::parse(pair[0], pair[1])).collect()
+    /// ptprof writes real paths, which may hold the kernel's separators. So an entry ends only
+    /// where another begins.
+    pub fn filters(&self) -> impl Iterator<Item = FileFilter> {
+        let text = self.filter_text.as_slice();
+        let mut starts = (0..text.len())
+            .filter(|&at| (at == 0 || is_separator(&text[at - 1])) && action(&text[at..]).is_some())
+            .peekable();
+        let entries = std::iter::from_fn(move || {
+            let (start, end) = (starts.next()?, starts.peek());
+            Some(&text[start..end.map_or(text.len(), |next| next - 1)])
+        });
+        entries.filter_map(FileFilter::parse)
     }
 }
 
+fn is_separator(byte: &u8) -> bool {
+    b" ,\n".contains(byte)
+}
+
+/// If `text` begins with an entry: whether its action is other than `filter`, and what follows.
+fn action(text: &[u8]) -> Option<(bool, &[u8])> {
+    ["filter ", "start ", "stop "].into_iter().find_map(|action| {
+        let place = text.strip_prefix(action.as_bytes())?;
+        place.first()?.is_ascii_digit().then_some((action != "filter ", place))
+    })
+}
+
 impl FileFilter {
-    fn parse(action: &[u8], place: &[u8]) -> Option<FileFilter> {
+    fn parse(entry: &[u8]) -> Option<FileFilter> {
+        let (stops, place) = action(entry)?;
         let number = |text: &str| match text.strip_prefix("0x") {
             Some(hex) => u64::from_str_radix(hex, 16).ok(),
             None => text.parse().ok(),
@@ -95,7 +116,7 @@ impl FileFilter {
         Some(FileFilter {
             path: parts.next().map(|path| os_string(path).into()),
             range: start..start.checked_add(number(size)?)?,
-            stops: action != b"filter",
+            stops,
         })
     }
 }

@@ -78,12 +78,28 @@ fn without_a_build_id_a_file_younger_than_the_recording_is_not_used() {
 }
 
 #[test]
-fn a_fifo_that_a_recording_names_is_not_opened() {
+fn a_fifo_or_a_device_that_a_recording_names_is_not_opened() {
     let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("fifo");
-    assert!(std::process::Command::new("mkfifo").arg(&path).status().unwrap().success());
-    let found = byte(&process(true).map(&path, BASE, 0).open(), BASE, 0);
-    assert_eq!(found, Err(MissingCode::Object { path, reason: Unavailable::NotFound }));
+    let [fifo, jitdump] = ["fifo", "jit-100.dump"].map(|name| folder.path().join(name));
+    let mkfifo = std::process::Command::new("mkfifo").args([&fifo, &jitdump]).status();
+    assert!(mkfifo.unwrap().success());
+    for path in [fifo, "/dev/urandom".into()] {
+        let recording = process(true).map(&path, BASE, 0).map(&jitdump, 2 * BASE, 0).open();
+        let missing = MissingCode::Object { path, reason: Unavailable::NotFound };
+        assert_eq!((byte(&recording, BASE, 0), recording.jit_names(PID)), (Err(missing), None));
+    }
+}
+
+#[test]
+fn the_path_in_a_filter_may_hold_spaces_and_commas() {
+    let path = "/a b,stop here/program";
+    let filters = format!("filter 0x0/0x2@{path},stop 0x4/0x1@{path} filter 0x8000/0x10");
+    let mut file = PerfFile::new(&Settings { filters, ..Settings::default() });
+    let recording = file.embed(path, &[0x90; 8]).map(path, BASE, 0).open();
+    let found = recording.config().filters.iter();
+    let found = found.map(|filter| (filter.object.is_some(), filter.range.clone(), filter.stops));
+    let expected = [(true, 0..2, false), (true, 4..5, true), (false, 0x8000..0x8010, false)];
+    assert_eq!(Vec::from_iter(found), expected);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod code;
 mod container;
 mod damage;
+mod limits;
 mod packets;
 mod random;
 mod scenarios;
