@@ -39,7 +39,8 @@ pub struct Diagnosis {
 /// Opens Intel PT events and records `true` in software.
 pub fn diagnose() -> Diagnosis {
     const TOPIC: &str = "software";
-    let trial = tempfile::tempdir().during("create a temporary folder").and_then(|folder| {
+    let folder = tempfile::tempdir().or_else(|_| tempfile::tempdir_in("."));
+    let trial = folder.during("create a temporary folder").and_then(|folder| {
         software::record(
             &["true".into()],
             &Output::new(folder.path().join("trial")),

@@ -12,6 +12,9 @@ pub enum Error {
         "cannot find the program {0:?}: check its name, and write ./NAME for one in this folder"
     )]
     ProgramNotFound(OsString),
+    /// The program exists, and the interpreter or dynamic linker that it names does not.
+    #[error("cannot run {0:?}: its interpreter or dynamic linker is missing; `file` names it")]
+    InterpreterNotFound(OsString),
     /// The program exists and cannot be executed.
     #[error("cannot run {program:?}: {cause}; check that it is an executable file")]
     ProgramNotExecutable {
@@ -21,7 +24,7 @@ pub enum Error {
         cause: io::Error,
     },
     /// The recording could not be created or written.
-    #[error("cannot write {path:?}: {cause}; choose another place with -o")]
+    #[error("cannot write {path:?}: {cause}; choose another place for the recording")]
     Output {
         /// The recording.
         path: PathBuf,
@@ -45,7 +48,7 @@ impl Error {
     /// The status to exit with, as `env` chooses it.
     pub fn exit_status(&self) -> u8 {
         match self {
-            Error::ProgramNotFound(_) => 127,
+            Error::ProgramNotFound(_) | Error::InterpreterNotFound(_) => 127,
             Error::ProgramNotExecutable { .. } => 126,
             _ => 125,
         }

@@ -59,7 +59,7 @@ pub struct HardwareOptions {
     /// Keep only the last stretch, written at the end and at each SIGUSR2.
     pub snapshot: bool,
     /// Trace only these functions, each `NAME` or `NAME@FILE`.
-    pub filters: Vec<String>,
+    pub filters: Vec<OsString>,
     /// Ask for cycle counts.
     pub cycles: bool,
     /// Trace the kernel too.

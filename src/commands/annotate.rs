@@ -8,7 +8,7 @@ use ptprof_analysis::ProfileOptions;
 use ptprof_analysis::output::annotate::{self, Subject};
 use ptprof_analysis::symbols::shorten;
 
-use super::reading::{Input, ReadOptions};
+use super::reading::{Input, ReadOptions, function_name};
 use crate::output_file::write_to;
 use crate::terminal::{say, screen_of};
 
@@ -17,6 +17,7 @@ const LISTED_CANDIDATES: usize = 20;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The function's name, or part of it; inlined functions count too
+    #[arg(value_parser = function_name())]
     function: String,
 
     #[command(flatten)]

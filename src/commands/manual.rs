@@ -1,10 +1,13 @@
 //! `ptprof completions` and `ptprof man`, both made from the argument definitions.
 
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::CommandFactory;
 use clap_mangen::Man;
+
+use crate::output_file::write_to;
 
 #[derive(clap::Args)]
 pub struct CompletionArguments {
@@ -16,7 +19,7 @@ pub fn completions(arguments: CompletionArguments) -> anyhow::Result<ExitCode> {
     // The generator panics when a write fails.
     let mut script = Vec::new();
     clap_complete::generate(arguments.shell, &mut crate::Cli::command(), "ptprof", &mut script);
-    std::io::stdout().write_all(&script)?;
+    write_to(Path::new("-"), |out| out.write_all(&script))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -39,6 +42,6 @@ pub fn man() -> anyhow::Result<ExitCode> {
         page.extend(String::from_utf8(sections)?.replace("\n.SH ", "\n.SS ").bytes());
     }
     top.render_version_section(&mut page)?;
-    std::io::stdout().write_all(&page)?;
+    write_to(Path::new("-"), |out| out.write_all(&page))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{bail, ensure};
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use ptprof_analysis::output::incompleteness;
 use ptprof_analysis::symbols::{SymbolOptions, Symbols};
 use ptprof_analysis::{Analysis, Profile, ProfileOptions, Scope, SourceFinder, ThreadGap};
@@ -13,6 +14,11 @@ use ptprof_decoder::{Decoder, OpenOptions, Recording, ThreadId};
 
 use super::DEFAULT_RECORDING;
 use crate::terminal::{self, Meter};
+
+/// Bytes that are not UTF-8 become U+FFFD, as they do in symbols.
+pub fn function_name() -> impl TypedValueParser<Value = String> {
+    OsStringValueParser::new().map(|name| name.to_string_lossy().into_owned())
+}
 
 /// Names the recording.
 #[derive(clap::Args)]
@@ -71,7 +77,7 @@ pub struct ReadOptions {
     thread: Option<u32>,
 
     /// Look only at what runs while this function is on the stack
-    #[arg(long, value_name = "FUNCTION")]
+    #[arg(long, value_name = "FUNCTION", value_parser = function_name())]
     within: Option<String>,
 
     /// Look for the recorded machine's files under this folder
@@ -102,6 +108,9 @@ impl ReadOptions {
         path: &Path,
         work: impl FnOnce(&mut Analysis<'_>) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
+        if let Some(symfs) = self.symfs.as_ref().filter(|symfs| !symfs.is_dir()) {
+            terminal::say(format_args!("warning: --symfs {} is not a folder", symfs.display()));
+        }
         let recording = Recording::open(path, &self.open_options())?;
         let symbols = Symbols::new(
             &recording,

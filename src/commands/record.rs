@@ -60,7 +60,7 @@ pub struct RecordOptions {
 
     /// Trace only this function's own code; FUNCTION@FILE for one in a library
     #[arg(long, value_name = "FUNCTION", help_heading = HARDWARE)]
-    filter: Vec<String>,
+    filter: Vec<OsString>,
 
     /// Count cycles, for finer times and a trace several times larger
     #[arg(long, help_heading = HARDWARE)]

@@ -15,7 +15,7 @@ use ptprof_decoder::{Backend, ThreadId};
 
 use super::reading::{Input, ReadOptions};
 use super::tables::{self, TableOptions};
-use crate::output_file::{is_stdout, write_to};
+use crate::output_file::{self, is_stdout, write_to};
 use crate::terminal::{say, screen_of};
 
 #[derive(clap::Args)]
@@ -138,7 +138,10 @@ impl ReportOptions {
         if self.tables.parquet {
             self.tables.check(&path)?;
         }
-        crate::output_file::check(&path, recording)
+        match self.tables.parquet || self.separate_threads {
+            true => output_file::check(&path, recording),
+            false => output_file::check_file(&path, recording),
+        }
     }
 
     pub fn write(

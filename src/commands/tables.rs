@@ -9,7 +9,7 @@ use ptprof_analysis::Analysis;
 use ptprof_analysis::output::parquet::{self, Folder, Table};
 
 use super::reading::{ReadOptions, Window};
-use crate::output_file::is_stdout;
+use crate::output_file::{cannot_write, is_stdout};
 use crate::terminal;
 
 pub const DEFAULT_FOLDER: &str = "ptprof.tables";
@@ -40,10 +40,6 @@ fn table_parser() -> impl TypedValueParser<Value = Table> {
     PossibleValuesParser::new(Table::ALL.map(Table::name)).map(|name| {
         Table::ALL.into_iter().find(|table| table.name() == name).expect("it is a possible value")
     })
-}
-
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
 }
 
 impl TableOptions {

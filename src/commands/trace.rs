@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use ptprof_analysis::output::trace::{self, TraceOptions, Unit};
 
 use super::reading::{Input, ReadOptions, Window};
-use crate::output_file::{is_stdout, write_to};
+use crate::output_file::{Draft, check_file, is_stdout};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -62,7 +62,7 @@ pub fn execute(arguments: Arguments) -> anyhow::Result<ExitCode> {
         _ => Unit::Blocks,
     };
     let options = TraceOptions { unit, ids: *ids, clocks: arguments.window.clocks()?, last: *last };
-    crate::output_file::check(output, Some(input.path()))?;
+    check_file(output, Some(input.path()))?;
     read.analyse(input.path(), |analysis| {
         let profile = options.first_pass(analysis).map(|pass| read.profile(analysis, &pass));
         let profile = profile.transpose()?;
@@ -71,7 +71,7 @@ pub fn execute(arguments: Arguments) -> anyhow::Result<ExitCode> {
             analysis.progress = None;
         }
         let mut gaps = Vec::new();
-        write_to(output, |out| {
+        let draft = Draft::write(output, |out| {
             gaps = match arguments.packets {
                 true => trace::write_packets(analysis, out)?,
                 false => trace::write(analysis, &options, profile.as_ref(), out)?,
@@ -82,6 +82,7 @@ pub fn execute(arguments: Arguments) -> anyhow::Result<ExitCode> {
         if profile.is_none() {
             read.check_whole(analysis, &gaps)?;
         }
+        draft.publish()?;
         Ok(ExitCode::SUCCESS)
     })
 }

@@ -127,7 +127,15 @@ fn a_write_error_is_an_error_and_a_closed_pipe_is_not() {
     let scratch = Scratch::new();
     scratch.record(&[&scratch.compile("counted_calls.c", &[])]);
     let to_stdout = STREAMS.iter().map(|output| format!("{output} -o -"));
-    for output in to_stdout.chain(["annotate outer", "trace --packets"].map(String::from)) {
+    let others = [
+        "annotate outer",
+        "trace --packets",
+        "diff ptprof.data ptprof.data",
+        "doctor",
+        "man",
+        "completions bash",
+    ];
+    for output in to_stdout.chain(others.map(String::from)) {
         let full = File::create("/dev/full").unwrap();
         Run::of(command(&scratch, &output).stdout(full)).ends_in_error("No space left on device");
 
@@ -152,6 +160,52 @@ fn a_report_that_fails_leaves_the_previous_one_whole() {
         let script = format!("trap '' XFSZ; ulimit -f 1; exec \"$0\" {output} -o '{output}'");
         scratch.run("sh", &["-c", &script, PTPROF]).ends_in_error("File too large");
         assert!(contents(&scratch.path("")) == before, "{output}");
+    }
+}
+
+#[test]
+fn a_report_that_strict_refuses_leaves_the_previous_one_whole() {
+    let scratch = Scratch::new();
+    scratch.record(&[&scratch.compile("counted_calls.c", &[])]);
+    for output in OUTPUTS {
+        write(&scratch, output, &[]);
+    }
+    let recording = File::options().write(true).open(scratch.path("ptprof.data")).unwrap();
+    recording.set_len(recording.metadata().unwrap().len() - 1000).unwrap();
+    let before = contents(&scratch.path(""));
+    for output in OUTPUTS {
+        Run::of(command(&scratch, output).args(["--strict", "-o", output]))
+            .ends_in_error("the trace is incomplete");
+        assert!(contents(&scratch.path("")) == before, "{output}");
+    }
+}
+
+#[test]
+fn a_fifo_or_a_device_in_place_of_the_program_is_a_gap_in_every_output() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("counted_calls.c", &["-Wl,--build-id"]);
+    scratch.record(&["--no-embed", &program]);
+    for replace in [&["mkfifo"][..], &["ln", "-s", "/dev/zero"]] {
+        fs::remove_file(&program).unwrap();
+        Run::of(scratch.command(replace[0]).args(&replace[1..]).arg(&program)).success();
+        for output in OUTPUTS {
+            let mut command = scratch.command("timeout");
+            command.args(["60", PTPROF]).args(output.split(' ')).args(["--strict", "-o", output]);
+            Run::of(&mut command).ends_in_error("counted_calls not found");
+        }
+    }
+}
+
+#[test]
+fn a_function_may_be_named_by_any_bytes() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("counted_calls.c", &[]);
+    let [name, renaming] = [&b"caf\xe9"[..], b"outer=caf\xe9"].map(OsStr::from_bytes);
+    Run::of(scratch.command("objcopy").arg("--redefine-sym").arg(renaming).arg(&program)).success();
+    scratch.record(&[&program]);
+    for reader in ["annotate", "report --within"] {
+        let text = Run::of(command(&scratch, reader).arg(name)).success().stdout;
+        assert!(text.contains("caf\u{fffd}") && text.contains("1,000"), "{text}");
     }
 }
 

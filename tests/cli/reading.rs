@@ -17,6 +17,14 @@ fn a_pipe_gives_the_same_report_as_the_file() {
     let piped = scratch.run("sh", &["-c", r#"cat ptprof.data | "$0" report - --json"#, PTPROF]);
     assert_eq!(piped.success().stdout, scratch.ptprof(&["report", "--json"]).success().stdout);
     scratch.ptprof(&["report", "-"]).fails(1, "not a recording");
+    let script = r#"TMPDIR=absent "$0" report - <ptprof.data"#;
+    scratch.run("sh", &["-c", script, PTPROF]).fails(1, "set TMPDIR");
+}
+
+#[test]
+fn a_symfs_that_is_not_there_gives_a_warning() {
+    let report = recorded().ptprof(&["report", "--symfs", "absent"]).success();
+    assert_eq!(report.stderr, "ptprof: warning: --symfs absent is not a folder\n");
 }
 
 #[test]

@@ -88,10 +88,23 @@ fn a_failure_to_start_leaves_the_previous_recording_alone() {
 }
 
 #[test]
+fn a_missing_interpreter_is_not_taken_for_a_missing_program() {
+    let scratch = Scratch::new();
+    fs::write(scratch.path("script"), "#!/bin/sh\r\n").unwrap();
+    fs::set_permissions(scratch.path("script"), fs::Permissions::from_mode(0o755)).unwrap();
+    scratch.ptprof(&["record", "./script"]).fails(127, "its interpreter");
+}
+
+#[test]
 fn an_output_that_is_no_file_is_refused_before_the_program_runs() {
     let scratch = Scratch::new();
     scratch.run("mkfifo", &["fifo"]).success();
-    let cases = [("-", "give -o a file"), ("fifo", "not a regular file"), ("no/x", "cannot write")];
+    let cases = [
+        ("-", "give -o a file"),
+        ("fifo", "not a regular file"),
+        ("new/", "not a regular file"),
+        ("no/x", "cannot write \"no/x\": No such file"),
+    ];
     for (output, words) in cases {
         scratch.ptprof(&["record", "-o", output, "touch", "ran"]).fails(125, words);
     }

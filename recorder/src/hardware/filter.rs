@@ -5,8 +5,6 @@ use std::fs::File;
 use std::io::Read;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
 
 use object::{Object, ObjectSegment, ObjectSymbol, SymbolKind};
 
@@ -14,6 +12,7 @@ use super::problem::Problem;
 use crate::error::Error;
 use crate::options::{Options, Target};
 use crate::os::file_system_of;
+use crate::os::launch::find_program;
 use crate::procfs::open_regular;
 
 /// The ranges to trace.
@@ -35,12 +34,12 @@ impl Filters {
             if limit == 0 {
                 return Err(Problem::Unsupported("--filter").into());
             }
-            let (function, path) = match (filter.split_once('@'), target) {
-                (Some((function, file)), _) => (function, file.into()),
-                (None, Target::Process { pid, .. }) => {
-                    (&**filter, format!("/proc/{pid}/exe").into())
-                }
-                (None, Target::Command(command)) => (&**filter, find_program(&command[0])?),
+            let mut parts = filter.as_bytes().splitn(2, |&byte| byte == b'@');
+            let function = &*String::from_utf8_lossy(parts.next().unwrap_or_default());
+            let path = match (parts.next(), target) {
+                (Some(file), _) => OsStr::from_bytes(file).into(),
+                (None, Target::Process { pid, .. }) => format!("/proc/{pid}/exe").into(),
+                (None, Target::Command(command)) => find_program(&command[0])?,
             };
             let refusal = |cause: &dyn std::fmt::Display| {
                 Error::Refused(format!(
@@ -111,19 +110,4 @@ fn ranges_of(elf: &object::File, function: &str, demangle: fn(&str) -> String) -
 /// There Linux 6.1 compares the filter's inode with that of the layer below, and traces nothing.
 fn is_on_overlay(file: &File) -> bool {
     file_system_of(file).is_ok_and(|found| found.f_type == libc::OVERLAYFS_SUPER_MAGIC)
-}
-
-/// The file that `execvp` will choose.
-fn find_program(program: &OsStr) -> Result<PathBuf, Error> {
-    let folders = match program.as_bytes().contains(&b'/') {
-        true => Default::default(),
-        false => std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into()),
-    };
-    let is_executable = |path: &Path| {
-        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
-    let mut candidates = std::env::split_paths(&folders).map(|folder| folder.join(program));
-    candidates
-        .find(|path| is_executable(path))
-        .ok_or_else(|| Error::ProgramNotFound(program.into()))
 }

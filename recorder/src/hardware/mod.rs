@@ -98,7 +98,7 @@ pub(crate) fn record(
     }
     let kernel = settings.traces_kernel.then(KernelImage::capture).transpose()?;
     let header = Header {
-        filters: options.hardware.filters.join(", "),
+        filters: options.hardware.filters.join(OsStr::new(", ")).to_string_lossy().into(),
         address_filters: filters.for_readers.clone(),
         config: settings.config,
         clock: Some(tracer.clock),

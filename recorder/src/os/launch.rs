@@ -1,9 +1,11 @@
 //! Starts the program, holding it before `exec` while a recorder attaches.
 
-use std::ffi::{CString, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use super::checked;
 use super::signals::{self, Inherited, Shield};
@@ -77,6 +79,7 @@ impl Launch {
         }
         let program = self.program.clone();
         Err(match i32::from_ne_bytes(errno) {
+            libc::ENOENT if find_program(&program).is_ok() => Error::InterpreterNotFound(program),
             libc::ENOENT => Error::ProgramNotFound(program),
             errno => {
                 Error::ProgramNotExecutable { program, cause: io::Error::from_raw_os_error(errno) }
@@ -110,4 +113,19 @@ pub(crate) fn shell_status(wait_status: i32) -> i32 {
     } else {
         libc::WEXITSTATUS(wait_status)
     }
+}
+
+/// The file that `execvp` will choose.
+pub(crate) fn find_program(program: &OsStr) -> Result<PathBuf, Error> {
+    let folders = match program.as_bytes().contains(&b'/') {
+        true => Default::default(),
+        false => std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into()),
+    };
+    let is_executable = |path: &Path| {
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    let mut candidates = std::env::split_paths(&folders).map(|folder| folder.join(program));
+    candidates
+        .find(|path| is_executable(path))
+        .ok_or_else(|| Error::ProgramNotFound(program.into()))
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use ptprof_decoder::perf::layout::DATA_SIZE_OFFSET;
@@ -26,16 +26,19 @@ impl RecordingFile {
         os::signals::survive_file_size_limit();
         // Follow a link, and never rename a device such as /dev/null.
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-        if fs::metadata(&path).is_ok_and(|metadata| !metadata.is_file()) {
+        let is_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        if is_folder || fs::metadata(&path).is_ok_and(|metadata| !metadata.is_file()) {
             return Err(io::Error::other("it is not a regular file"));
         }
         if previous(&path).is_dir() {
             return Err(io::Error::other("a folder has its name with .old appended"));
         }
         let folder = path.parent().unwrap_or(Path::new("/"));
-        let temporary = tempfile::Builder::new().prefix(".ptprof-").tempfile_in(folder);
-        // tempfile's message would name the temporary file.
-        let (file, temporary) = temporary.map_err(|error| error.kind())?.into_parts();
+        // The error of `tempfile_in` would name the temporary file.
+        let open =
+            |name: &Path| File::options().write(true).create_new(true).mode(0o600).open(name);
+        let (file, temporary) =
+            tempfile::Builder::new().prefix(".ptprof-").make_in(folder, open)?.into_parts();
         file.write_all_at(head, 0)?;
         let size = head.len() as u64;
         Ok(RecordingFile { file, path, temporary: Some(temporary), data_offset: size, size })

@@ -39,6 +39,9 @@ fn a_report_that_cannot_be_written_is_refused_before_the_program_runs() {
     command_run(&scratch, "run -o absent/report touch ran")
         .fails(125, "cannot write absent/report");
     command_run(&scratch, "run --parquet -o - touch ran").fails(125, "give -o a folder");
+    for folder in [".", "new/"] {
+        command_run(&scratch, &format!("run -o {folder} touch ran")).fails(125, "give -o a file");
+    }
     assert_eq!(files(&scratch), [""; 0]);
     command_run(&scratch, "run ./absent").status(127);
 }
