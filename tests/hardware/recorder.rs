@@ -1,10 +1,12 @@
 //! Each mode of `ptprof record` on the hardware.
 
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 
 use crate::checks::{FILE, Server, record};
 use crate::programs::*;
-use crate::support::{PTPROF, Scratch, send_signal, wait_until};
+use crate::support::{PTPROF, Run, Scratch, send_signal, wait_until};
 
 #[test]
 #[ignore = "needs Intel PT"]
@@ -45,6 +47,18 @@ fn a_filter_traces_only_its_function() {
     let scratch = record(&["--filter", "inner", &CALLS_DYNAMIC.path()]);
     assert_eq!(scratch.functions(), ["inner"]);
     scratch.assert_same_as_references();
+}
+
+#[test]
+#[ignore = "needs Intel PT"]
+fn a_filter_may_name_a_file_by_any_bytes() {
+    let scratch = Scratch::new();
+    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+    let program = folder.path().join(OsStr::from_bytes(b"a, \xe9"));
+    fs::copy(CALLS.path(), &program).unwrap();
+    let filter = [OsStr::new("--filter=inner@"), program.as_os_str()].join(OsStr::new(""));
+    Run::of(scratch.command(PTPROF).arg("record").arg(filter).arg(&program).arg("10")).success();
+    assert_eq!(scratch.functions(), ["inner"]);
 }
 
 #[test]
