@@ -3,8 +3,6 @@
 #[path = "../cli/frames/stacks.rs"]
 mod stacks;
 
-use std::collections::HashMap;
-
 use crate::programs::WITH_KNOWN_STACKS;
 use crate::support::{Scratch, testdata};
 
@@ -14,7 +12,7 @@ fn stacks_are_those_that_the_programs_list() {
     for program in WITH_KNOWN_STACKS {
         let scratch = Scratch::new();
         scratch.ptprof(&["record", "--backend", "hardware", &program.path()]).success();
-        let frames = stacks::frames_of(&scratch.path("ptprof.data"), &HashMap::new());
+        let frames = stacks::frames_of(&scratch.path("ptprof.data"));
         frames.check(&testdata("programs").join(program.0), program.0);
     }
 }

@@ -4,6 +4,7 @@ use ptprof_decoder::{Cause, CodeAddress, ExitKind, Run, Step, Steps};
 
 use super::catalog::{CallKind, Edge, EdgeKey, FunctionKey, Lookup};
 use super::idioms::{self, StackMove};
+use super::v8::V8Move;
 use crate::symbols::Role;
 
 /// What happens before a step's runs.
@@ -52,6 +53,7 @@ pub(super) enum Twist {
     Retpoline,
     /// As [`After::Resolve`].
     Resolve,
+    V8(V8Move),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -134,7 +136,9 @@ impl Effect {
             _ => CallKind::TailCall,
         };
         let is_call = kind != CallKind::TailCall;
+        let in_v8 = V8Move::of(run, from, to, symbols);
         let after = match (from.role, to.role) {
+            _ if in_v8.is_some() => After::Irregular,
             _ if matches!(run.kind, ExitKind::Syscall | ExitKind::Far) => After::Irregular,
             // A retpoline calls within itself, and old code calls the next instruction to learn
             // its own address.
@@ -161,7 +165,7 @@ impl Effect {
         let twist = match from.role {
             _ if is_in_thunk => Twist::Retpoline,
             Role::Resolver if !is_call => Twist::Resolve,
-            _ => Twist::None,
+            _ => in_v8.map_or(Twist::None, Twist::V8),
         };
         let mut effect = Self { after, twist, function: to.function, ..Self::NONE };
         if !matches!(after, After::Nothing | After::Forward | After::Resolve | After::Stray) {

@@ -95,6 +95,23 @@ pub(super) fn is_signal_return(at: CodeAddress, symbols: &Symbols<'_>) -> bool {
     }
 }
 
+/// Whether the jump here is the one by which V8 enters an exception's handler.
+pub(super) fn is_v8_catch(at: CodeAddress, symbols: &Symbols<'_>) -> bool {
+    // A branch lies between the loads and the jump, so they need not be in one run.
+    const REACH: usize = 64;
+    // mov handler_sp(%r13), %rsp; mov handler_fp(%r13), %rbp
+    let loads_frame = |code: &[u8]| matches!(code, [0x49, 0x8b, 0xa5, .., 0x49, 0x8b, 0xad]);
+    // jmp *%rdi
+    symbols.code_at(at).starts_with(&[0xff, 0xe7])
+        && before(at, REACH as u64, symbols).windows(10).take(REACH - 10).any(loads_frame)
+}
+
+/// Whether this address follows `mov (%r15,%r10,8), %rcx; call *%rcx`, by which the loop of V8's
+/// interpreter calls the code for a bytecode.
+pub(super) fn is_v8_dispatch(at: CodeAddress, symbols: &Symbols<'_>) -> bool {
+    before(at, 6, symbols).starts_with(&[0x4b, 0x8b, 0x0c, 0xd7, 0xff, 0xd1])
+}
+
 fn before<'r>(at: CodeAddress, bytes: u64, symbols: &Symbols<'r>) -> &'r [u8] {
     symbols.code_at(CodeAddress { address: at.address.wrapping_sub(bytes), ..at })
 }

@@ -64,6 +64,7 @@ impl Machine<'_, '_> {
             Twist::Retpoline if self.is_pending() => {}
             Twist::Retpoline => self.pend(effect.edge, Link::Tail, self.top().return_address),
             Twist::Resolve => self.resolve(to.spot.function, clock, observer),
+            Twist::V8(kind) => self.move_in_v8(kind, run, effect.edge, to, clock, observer),
             Twist::None if is_call => {
                 self.open(effect.edge, to.spot.function, Link::Call, run.end(), clock, observer);
             }
@@ -110,6 +111,9 @@ impl Machine<'_, '_> {
         observer: &mut impl FrameObserver,
     ) {
         let call = self.newest_call();
+        if self.return_in_v8(call, to, clock, observer) {
+            return;
+        }
         let frame = self.stack.frames[call];
         if frame.link == Link::Switch {
             self.close(clock, true, observer);

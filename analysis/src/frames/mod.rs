@@ -2,8 +2,8 @@
 //!
 //! A trace has no stack pointer, so frames are matched by return address. `effect` decides once
 //! for each distinct step what it does to the stack. `machine` does the common things, calls and
-//! the returns that match them, and `irregular` hands the rest to `unwinding`, `signals` and
-//! `stretches`. Between passes, `seeds` works out the stacks on which stretches begin.
+//! the returns that match them, and `irregular` hands the rest to `unwinding`, `signals`, `v8`
+//! and `stretches`. Between passes, `seeds` works out the stacks on which stretches begin.
 
 mod catalog;
 mod effect;
@@ -15,6 +15,7 @@ mod signals;
 mod stack;
 mod stretches;
 mod unwinding;
+mod v8;
 
 pub use catalog::{CallKind, Edge, EdgeKey, FunctionKey};
 pub(crate) use catalog::{Catalog, Lookup};

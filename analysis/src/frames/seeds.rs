@@ -3,8 +3,8 @@
 //! A stretch's own returns prove some of its outer frames. For a fiber that is resumed, the rest
 //! come from the stacks that were parked, and only as far as those leave no doubt:
 //!
-//! - If just one thread of a process switches, its parked stacks are known at each moment. Where
-//!   exactly one fits the returns, that is the fiber.
+//! - If just one thread of a process parks and resumes fibers at some place, the stacks that wait
+//!   there are known at each moment. Where exactly one fits the returns, that is the fiber.
 //! - Otherwise (goroutines move between threads, and many stop at the same place) each function
 //!   gets the caller that it had in every parked stack, if there is such a one.
 
@@ -24,6 +24,10 @@ const MAX_ABANDONED: usize = 32;
 /// How many tail calls are traced back to their call.
 const MAX_TAIL_CALLS: usize = 8;
 
+/// Stacks are resumed whole only up to this many frames for each instruction that the thread has
+/// run, or a recursion that switches at every level would take quadratic time.
+const MAX_FRAMES_PER_INSTRUCTION: u64 = 4;
+
 /// Names a stack, as an index into [`Stacks::nodes`].
 type StackId = u32;
 
@@ -31,6 +35,8 @@ type StackId = u32;
 #[derive(Default)]
 struct Stacks {
     nodes: Vec<(Option<StackId>, Seed)>,
+    /// How many frames each has.
+    heights: Vec<u32>,
     ids: FxHashMap<(Option<StackId>, Seed), StackId>,
 }
 
@@ -43,6 +49,7 @@ impl Stacks {
         seeds.fold(below, |below, seed| {
             Some(*self.ids.entry((below, seed)).or_insert_with(|| {
                 self.nodes.push((below, seed));
+                self.heights.push(below.map_or(0, |below| self.heights[below as usize]) + 1);
                 self.nodes.len() as StackId - 1
             }))
         })
@@ -134,52 +141,58 @@ impl Seeds {
         notes.sort_by_key(|note| (pid(note), note.0));
         for process in notes.chunk_by(|a, b| pid(a) == pid(b)) {
             let callers = Callers::new(process.iter().map(|note| &note.2));
-            let by_thread = || process.chunk_by(|a, b| a.0 == b.0);
-            let switches = |notes: &&[Note]| notes.iter().any(|note| !note.2.parked.is_empty());
-            let is_alone = by_thread().filter(switches).count() == 1;
+            let owners = Owners::new(process);
             let mut deduced = FxHashMap::default();
-            for notes in by_thread() {
-                let mut pool = is_alone.then(Vec::new);
-                for (thread, clock, stretch) in notes {
-                    let found = self.take_parked(&mut pool, stretch).or_else(|| {
+            for notes in process.chunk_by(|a, b| a.0 == b.0) {
+                let (mut pool, mut reopened) = (Some(Vec::new()), 0);
+                for &(thread, clock, ref stretch) in notes {
+                    let is_own = |address| owners.of(address) == Some(thread);
+                    let parked = self.take_parked(&mut pool, stretch, is_own);
+                    let height = parked.map_or(0, |it| self.stacks.heights[it as usize].into());
+                    let whole = parked
+                        .filter(|_| reopened + height <= clock * MAX_FRAMES_PER_INSTRUCTION)
+                        .inspect(|_| reopened += height);
+                    let first = whole.or_else(|| {
                         *deduced.entry(Arc::as_ptr(stretch)).or_insert_with(|| {
                             self.stacks.push_all(None, callers.deduce(stretch).into_iter().rev())
                         })
                     });
-                    self.beginnings
-                        .entry(*thread)
-                        .or_default()
-                        .extend(found.map(|it| (*clock, it)));
-                    self.park(&mut pool, found, stretch);
+                    self.beginnings.entry(thread).or_default().extend(first.map(|it| (clock, it)));
+                    if pool.is_some() && ways_back(stretch).any(is_own) {
+                        self.park(&mut pool, parked.or(first), stretch);
+                    }
                 }
             }
         }
     }
 
     /// The one parked stack that the stretch can have resumed. If several can, all stay parked.
-    fn take_parked(&self, pool: &mut Pool, stretch: &Stretch) -> Option<StackId> {
+    fn take_parked(
+        &self,
+        pool: &mut Pool,
+        stretch: &Stretch,
+        is_own: impl Fn(u64) -> bool,
+    ) -> Option<StackId> {
         let parked = pool.as_mut()?;
         if stretch.beginning == Beginning::Unknown && !parked.is_empty() {
             // A gap has hidden switches.
             *pool = None;
             return None;
         }
-        if stretch.beginning != Beginning::Resumed {
+        if stretch.beginning != Beginning::Resumed || !is_own(stretch.path[0].address) {
             return None;
         }
         let fits = parked.iter().map(|&(stack, _)| self.stacks.fit(stack, &stretch.path));
         let mut fits = fits.enumerate().filter(|(_, fit)| !matches!(fit, Fit::No));
-        let (Some((index, Fit::Yes(resumed))), None) = (fits.next(), fits.next()) else {
-            return None;
-        };
+        let (Some((index, fit)), None) = (fits.next(), fits.next()) else { return None };
         parked[index].1 -= 1;
         parked.retain(|&(_, count)| count != 0);
-        Some(resumed)
+        if let Fit::Yes(resumed) = fit { Some(resumed) } else { None }
     }
 
     /// Adds the stack that a stretch leaves behind, which began on `first`.
     fn park(&mut self, pool: &mut Pool, first: Option<StackId>, stretch: &Stretch) {
-        let Some(parked) = pool.as_mut().filter(|_| !stretch.parked.is_empty()) else { return };
+        let Some(parked) = pool.as_mut() else { return };
         let base = stretch.path[1..].iter().fold(first, |top, _| self.stacks.pop(top?)?.0);
         let new_frames = stretch.parked.iter().copied().skip(usize::from(base.is_some()));
         let Some(stack) = self.stacks.push_all(base, new_frames) else { return };
@@ -195,6 +208,48 @@ impl Seeds {
 
 /// The stacks that may be parked, and how many fibers have each. `None` once that is unknown.
 type Pool = Option<Vec<(StackId, u64)>>;
+
+/// The addresses at which the stack that a stretch leaves behind may be resumed.
+fn ways_back(stretch: &Stretch) -> impl Iterator<Item = u64> {
+    stretch.parked.iter().rev().take(MAX_ABANDONED).map(|seed| seed.return_address)
+}
+
+/// For each address at which one process resumes fibers, the thread that alone parks and resumes
+/// them there, if there is such a one.
+struct Owners(FxHashMap<u64, Option<ThreadId>>);
+
+impl Owners {
+    fn new(notes: &[Note]) -> Self {
+        let mut seen = FxHashSet::default();
+        let distinct = notes.iter().filter(|note| seen.insert((note.0, Arc::as_ptr(&note.2))));
+        let distinct: Vec<_> = distinct.map(|(thread, _, stretch)| (*thread, stretch)).collect();
+        let mut owners = FxHashMap::default();
+        let keep = |owner: &mut Option<ThreadId>, thread| *owner = owner.filter(|&it| it == thread);
+        for &(thread, stretch) in distinct.iter().filter(|it| it.1.beginning == Beginning::Resumed)
+        {
+            keep(owners.entry(stretch.path[0].address).or_insert(Some(thread)), thread);
+        }
+        for &(thread, stretch) in &distinct {
+            for address in ways_back(stretch) {
+                owners.entry(address).and_modify(|owner| keep(owner, thread));
+            }
+        }
+        // In a gap, a thread that switches may have done so anywhere.
+        let (mut switching, mut has_gap) = (FxHashSet::default(), false);
+        for (thread, _, stretch) in notes {
+            has_gap |= stretch.beginning == Beginning::Unknown && switching.contains(thread);
+            switching.extend((!stretch.parked.is_empty()).then_some(*thread));
+        }
+        if has_gap && switching.len() > 1 {
+            owners.clear();
+        }
+        Self(owners)
+    }
+
+    fn of(&self, address: u64) -> Option<ThreadId> {
+        *self.0.get(&address)?
+    }
+}
 
 /// A frame, and the function of the one below unless it is a fiber's first.
 type Origin = (Seed, Option<FunctionKey>);

@@ -144,4 +144,6 @@ pub(crate) struct Stack {
     pub(super) has_time: bool,
     pub(super) marks: Vec<JumpMark>,
     pub(super) signals: Vec<Signal>,
+    /// How many frames V8 has passed so far in its search for an exception's handler.
+    pub(super) frames_passed: u32,
 }

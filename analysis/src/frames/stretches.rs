@@ -82,12 +82,22 @@ impl Machine<'_, '_> {
         observer: &mut impl FrameObserver,
     ) {
         // LLVM's unwinder installs a landing pad in the same way.
-        if self.lookup.symbols.is_landing_pad(to.code)
-            && let Some(index) = self.pad_owner(to)
-        {
-            return self.close_above(index, clock, observer);
+        let is_pad = self.lookup.symbols.is_landing_pad(to.code);
+        match if is_pad { self.pad_owner(to) } else { self.grown_frame(to) } {
+            Some(index) => self.close_above(index, clock, observer),
+            None => self.take_up_other_stack(to, clock, observer),
         }
-        self.take_up_other_stack(to, clock, observer);
+    }
+
+    /// The thread goes on at `to`, and nothing tells how many frames it has left.
+    pub(super) fn lose_stack(
+        &mut self,
+        to: Landing,
+        clock: &Cost,
+        observer: &mut impl FrameObserver,
+    ) {
+        self.close_all(clock, observer);
+        self.start(to, clock, observer);
     }
 
     /// Closes every frame without an end, and opens those of the stack that `to` lies on.
@@ -140,6 +150,7 @@ impl Machine<'_, '_> {
         }
         self.stack.marks.clear();
         self.stack.signals.clear();
+        self.stack.frames_passed = 0;
     }
 
     fn begin_stretch(&mut self, beginning: Beginning, to: Landing, clock: &Cost) {

@@ -18,17 +18,23 @@ impl Machine<'_, '_> {
         }
     }
 
-    /// The newest frame that is running the function around `to`. It may have begun in another:
-    /// a JIT compiler moves a frame from its interpreter into compiled code by a jump.
+    /// The newest frame that is running the function around `to`.
     pub(super) fn newest_frame_in(&self, to: Landing) -> Option<usize> {
+        let runs_target = self.runs_function_at(to);
+        (1..self.stack.frames.len()).rfind(|&index| runs_target(index))
+    }
+
+    /// Tells by its index whether a frame is running the function around `to`. It may have begun in
+    /// another: a JIT compiler moves a frame from its interpreter into compiled code by a jump.
+    pub(super) fn runs_function_at(&self, to: Landing) -> impl Fn(usize) -> bool {
         let part = self.lookup.symbols.function_at(to.code).range;
         let bias = to.address.wrapping_sub(to.code.address);
         let frames = &self.stack.frames;
-        (1..frames.len()).rfind(|&index| {
+        move |index| {
             let callee = frames.get(index + 1).filter(|callee| callee.link == Link::Call);
             frames[index].function == to.spot.function
                 || callee.is_some_and(|it| part.contains(&it.return_address.wrapping_sub(bias)))
-        })
+        }
     }
 
     /// The index of the frame that is waiting to go on at exactly this address: at a landing pad,
@@ -59,6 +65,17 @@ impl Machine<'_, '_> {
                     && symbols.landing_pad(past(site)) == Some(to.code.address)
             })
         })
+    }
+
+    /// If Go's `newstack` itself has called the newest function, to switch to `to`, the frame
+    /// that asked for more stack. A goroutine that is preempted leaves through the scheduler instead.
+    pub(super) fn grown_frame(&mut self, to: Landing) -> Option<usize> {
+        let call = Some(self.newest_call()).filter(|&call| call > 1)?;
+        let site = self.lookup.edge(self.stack.frames[call].edge).site?;
+        if self.lookup.spot(site).role != Role::GrowStack {
+            return None;
+        }
+        self.caller_of(|callee| callee.return_address == to.address)
     }
 
     fn caller_of(&self, is_callee: impl Fn(&Frame) -> bool) -> Option<usize> {

@@ -32,7 +32,7 @@ pub use self::elf::xray::{Sled, SledKind};
 use self::image::{Image, Owner};
 pub(crate) use self::names::path_bytes;
 pub use self::names::{Name, demangle, is_named, shorten};
-pub use self::roles::Role;
+pub use self::roles::{Role, V8Role};
 
 /// Where to look for debug files.
 #[derive(Clone, Debug)]

@@ -13,6 +13,23 @@ pub enum Role {
     SetJump,
     /// `swapcontext` or a relative, which leaves on another stack.
     Switch,
+    /// Go's `newstack`: a switch that it makes itself goes back to the goroutine that called it.
+    GrowStack,
+    /// A part of the JavaScript engine V8.
+    V8(V8Role),
+}
+
+/// What a function of V8 means for call frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum V8Role {
+    /// Searches the stack for the handler of an exception.
+    Unwinder,
+    /// Takes such a search to the next frame.
+    NextFrame,
+    /// Pushes a return address in the interpreter's loop, and interprets the current frame.
+    Reentry,
+    /// The deoptimiser returns here, and not to the code that called it.
+    Deoptimized,
 }
 
 const PREFIXES: [(&str, Role); 7] = [
@@ -29,6 +46,13 @@ pub(super) fn of_symbol(symbol: &[u8]) -> Option<Role> {
     match symbol {
         b"setjmp" | b"_setjmp" | b"__setjmp" | b"sigsetjmp" | b"__sigsetjmp" => Some(Role::SetJump),
         b"swapcontext" | b"setcontext" | b"gogo" | b"runtime.gogo" => Some(Role::Switch),
+        b"runtime.newstack" => Some(Role::GrowStack),
+        b"_ZN2v88internal7Isolate20UnwindAndFindHandlerEv" => Some(Role::V8(V8Role::Unwinder)),
+        b"_ZN2v88internal18StackFrameIterator7AdvanceEv" => Some(Role::V8(V8Role::NextFrame)),
+        b"Builtins_InterpreterEnterAtBytecode" | b"Builtins_InterpreterEnterAtNextBytecode" => {
+            Some(Role::V8(V8Role::Reentry))
+        }
+        b"Builtins_NotifyDeoptimized" => Some(Role::V8(V8Role::Deoptimized)),
         [b'_', b'_' | b'd', ..] => {
             PREFIXES.iter().find(|(it, _)| symbol.starts_with(it.as_bytes())).map(|&(_, role)| role)
         }

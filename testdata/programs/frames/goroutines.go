@@ -37,22 +37,8 @@ func consume(values chan int, turn chan bool) {
 	}
 }
 
-// The stack is moved several times on the way down.
-// calls: 5000 main.descend
-// stack: 1 runtime.main main.main ...
-//
-//go:noinline
-func descend(levels int) int {
-	if levels == 1 {
-		mark()
-		return 0
-	}
-	return descend(levels-1) + 1
-}
-
 func main() {
 	values, turn := make(chan int), make(chan bool)
 	go producer(values, turn)
 	consume(values, turn)
-	descend(5000)
 }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use crate::support::{Run, Scratch, testdata};
-use stacks::{Frames, frames_of};
+use stacks::{Frames, frames_of, renamed_frames_of};
 
 fn source(name: &str) -> PathBuf {
     testdata("programs/frames").join(name)
@@ -30,7 +30,7 @@ fn record(scratch: &Scratch) {
 fn check(name: &str, compiler: &str) -> Frames {
     let scratch = build(name, compiler);
     record(&scratch);
-    let frames = frames_of(&scratch.path("ptprof.data"), &HashMap::new());
+    let frames = frames_of(&scratch.path("ptprof.data"));
     frames.check(&source(name), &format!("{name} built by {compiler}"));
     frames
 }
@@ -105,7 +105,51 @@ fn rust_panics() {
 #[ignore = "needs go"]
 fn goroutines() {
     let frames = check("goroutines.go", "go build");
-    assert!(frames.deepest < 5100, "{}", frames.deepest);
+    assert!(frames.deepest < 100, "{}", frames.deepest);
+}
+
+#[test]
+#[ignore = "needs go"]
+fn a_goroutine_keeps_its_depth_while_its_stack_grows() {
+    check("deep_goroutine.go", "go build");
+}
+
+#[test]
+fn a_switch_at_every_level_of_a_recursion_takes_linear_time() {
+    check("deep_fiber.c", "cc -O2");
+}
+
+/// Asserts that the stacks of the script's own functions are those that it lists.
+fn check_script(scratch: &Scratch, name: &str, node: &str) {
+    let script = source(name);
+    let mut arguments = vec!["record", "--backend", "software"];
+    arguments.extend(node.split(' '));
+    arguments.extend(["--perf-basic-prof", "--interpreted-frames-native-stack"]);
+    arguments.push(script.to_str().unwrap());
+    let map = scratch.ptprof(&arguments).success().stdout;
+    std::fs::remove_file(map.trim()).unwrap();
+    // Such as `JS:~main /src/exceptions.js:34:14`.
+    let own_name = |function: &str| {
+        let (function, _) = function.split_once(' ').filter(|(_, file)| file.contains(name))?;
+        Some(function.rsplit([':', '~', '^', '*']).next()?.to_owned())
+    };
+    renamed_frames_of(&scratch.path("ptprof.data"), &own_name).check(&script, node);
+}
+
+#[test]
+#[ignore = "needs Node.js"]
+fn javascript_exceptions() {
+    let scratch = Scratch::new();
+    scratch.run("sh", &["-c", r#"strip -o stripped "$(command -v node)""#]).success();
+    for node in ["node --no-sparkplug", "node --always-sparkplug", "./stripped --no-sparkplug"] {
+        check_script(&scratch, "exceptions.js", node);
+    }
+}
+
+#[test]
+#[ignore = "needs Node.js with its symbols, as nodejs.org builds it"]
+fn javascript_deoptimisation() {
+    check_script(&Scratch::new(), "deoptimisation.js", "node --allow-natives-syntax");
 }
 
 #[test]
@@ -137,7 +181,9 @@ fn stripped_programs() {
         });
         scratch.run("strip", &["program"]).success();
         record(&scratch);
-        let frames = frames_of(&scratch.path("ptprof.data"), &names.collect());
+        let names: HashMap<_, _> = names.collect();
+        let rename = |name: &str| Some(names.get(name).map_or(name, |it| it).to_owned());
+        let frames = renamed_frames_of(&scratch.path("ptprof.data"), &rename);
         frames.check(&source(name), &format!("{name} built by {compiler}"));
     }
 }
@@ -147,7 +193,7 @@ fn outer_frames_come_back_after_a_gap() {
     let scratch = build("long_loop.c", "cc -O2");
     record(&scratch);
     let path = scratch.path("ptprof.data");
-    frames_of(&path, &HashMap::new()).check(&source("long_loop.c"), "the whole trace");
+    frames_of(&path).check(&source("long_loop.c"), "the whole trace");
 
     let mut bytes = std::fs::read(&path).unwrap();
     let psb = [0x02, 0x82].repeat(8);
@@ -156,7 +202,7 @@ fn outer_frames_come_back_after_a_gap() {
     bytes[psbs[psbs.len() / 2] + 5000..][..32].copy_from_slice(&[0x02, 0xff].repeat(16));
     std::fs::write(&path, bytes).unwrap();
 
-    let frames = frames_of(&path, &HashMap::new());
+    let frames = frames_of(&path);
     let stacks: Vec<_> = frames.stacks.keys().collect();
     assert_eq!(stacks, ["main outer inner*3"]);
     assert!((500_000..1_000_000).contains(&frames.calls["mark"]));
@@ -169,5 +215,5 @@ fn generated_code_is_named_and_may_move_a_frame() {
     let map = scratch.ptprof(&["record", "--backend", "software", "./program"]).success().stdout;
     // The names must come from the recording.
     std::fs::remove_file(map).unwrap();
-    frames_of(&scratch.path("ptprof.data"), &HashMap::new()).check(&source("generated.c"), "");
+    frames_of(&scratch.path("ptprof.data")).check(&source("generated.c"), "");
 }

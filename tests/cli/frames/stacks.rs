@@ -22,19 +22,21 @@ pub struct Frames {
     digest: u64,
 }
 
+/// Gives a function the name that the source lists, or leaves it out of stacks and calls.
+type Rename<'a> = &'a (dyn Fn(&str) -> Option<String> + Sync);
+
 struct Collector<'a, 'r> {
     analysis: &'a Analysis<'r>,
-    stripped_names: &'a HashMap<String, String>,
-    names: HashMap<FunctionKey, String>,
+    rename: Rename<'a>,
+    names: HashMap<FunctionKey, Option<String>>,
     frames: Frames,
 }
 
 impl Collector<'_, '_> {
-    fn name(&mut self, frame: &Frame) -> &String {
+    fn name(&mut self, frame: &Frame) -> &Option<String> {
         self.names.entry(frame.function).or_insert_with(|| {
             let name = self.analysis.symbols.name(self.analysis.function(frame.function)).key;
-            let name = self.stripped_names.get(&name).unwrap_or(&name);
-            name.split('(').next().unwrap().replace(' ', "_")
+            Some((self.rename)(&name)?.split('(').next().unwrap().replace(' ', "_"))
         })
     }
 }
@@ -50,13 +52,14 @@ impl FrameObserver for Collector<'_, '_> {
         if frame.is_resumed() || self.analysis.edge(frame.edge).kind == CallKind::Outer {
             return;
         }
+        let Some(name) = name else { return };
         if name == "mark" || name == "main.mark" {
-            let visible: Vec<_> = below.iter().filter(|frame| frame.is_visible()).collect();
-            let runs =
-                visible.chunk_by(|a, b| a.function == b.function).map(|run| match run.len() {
-                    1 => self.name(run[0]).clone(),
-                    count => format!("{}*{count}", self.name(run[0])),
-                });
+            let visible = below.iter().filter(|frame| frame.is_visible());
+            let named: Vec<_> = visible.filter_map(|frame| self.name(frame).clone()).collect();
+            let runs = named.chunk_by(|a, b| a == b).map(|run| match run.len() {
+                1 => run[0].clone(),
+                count => format!("{}*{count}", run[0]),
+            });
             let names: Vec<_> = runs.collect();
             let from_main = names.iter().position(|name| name == "main").unwrap_or(0);
             *self.frames.stacks.entry(names[from_main..].join(" ")).or_default() += 1;
@@ -74,8 +77,11 @@ impl Observer for Collector<'_, '_> {
 }
 
 /// The frames of a recording, which must be the same however the work is divided.
-/// `stripped_names` gives names to functions such as `program+0x1234`.
-pub fn frames_of(recording: &Path, stripped_names: &HashMap<String, String>) -> Frames {
+pub fn frames_of(recording: &Path) -> Frames {
+    renamed_frames_of(recording, &|name| Some(name.to_owned()))
+}
+
+pub fn renamed_frames_of(recording: &Path, rename: Rename<'_>) -> Frames {
     let recording = Recording::open(recording, &OpenOptions::default()).unwrap();
     let symbols = Symbols::new(&recording, &SymbolOptions { symfs: None, debuginfod: None });
     let replay = |jobs: usize, needs: Needs| {
@@ -83,7 +89,7 @@ pub fn frames_of(recording: &Path, stripped_names: &HashMap<String, String>) -> 
         analysis.jobs = jobs.try_into().unwrap();
         let collect = || Collector {
             analysis: &analysis,
-            stripped_names,
+            rename,
             names: HashMap::new(),
             frames: Frames::default(),
         };
