@@ -170,7 +170,7 @@ impl<'r> Image<'r> {
     }
 
     pub fn lines(&self, finder: &Finder, addresses: &[u64]) -> Vec<Option<SourceLine>> {
-        self.sources(finder, addresses, false).into_iter().map(|source| source.line).collect()
+        self.with_dwarf(|carrier| self.debug_info.lines(carrier, finder, addresses))
     }
 
     pub fn inline_frames(&self, finder: &Finder, addresses: &[u64]) -> Vec<Vec<InlineFrame>> {
@@ -191,14 +191,14 @@ impl<'r> Image<'r> {
             frames.push(InlineFrame { function, line: source.line });
             frames
         };
-        addresses.iter().zip(self.sources(finder, addresses, true)).map(frames).collect()
+        let sources = self.with_dwarf(|it| self.debug_info.sources(it, finder, addresses));
+        addresses.iter().zip(sources).map(frames).collect()
     }
 
-    fn sources(&self, finder: &Finder, addresses: &[u64], wants_inlining: bool) -> Vec<Source> {
+    fn with_dwarf<T>(&self, read: impl FnOnce(&Carrier) -> T) -> T {
         let separate = self.debug_file.as_ref().map(|it| (Elf::parse(&it.bytes), &*it.path));
         let (elf, path) = separate.as_ref().map_or((&self.elf, self.path), |it| (&it.0, it.1));
-        let carrier = Carrier { elf, path, object: self.path };
-        self.debug_info.look_up(&carrier, finder, addresses, wants_inlining)
+        read(&Carrier { elf, path, object: self.path })
     }
 
     pub fn landing_pad(&self, return_address: u64) -> Option<u64> {

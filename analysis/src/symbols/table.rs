@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::Role;
-use super::ranges::{find, flatten};
+use super::ranges::flatten;
 
 /// An index into [`Table::parts`].
 pub type PartId = usize;
@@ -112,7 +113,7 @@ impl Builder {
                 self.parts[*part].origin = Origin::Unsure;
             }
         }
-        Table { pieces, parts: self.parts, names: self.names }
+        Table { pieces, parts: self.parts, names: self.names, latest: AtomicUsize::new(0) }
     }
 }
 
@@ -121,11 +122,18 @@ pub struct Table {
     pub pieces: Vec<(Range<u64>, PartId)>,
     pub parts: Vec<Part>,
     names: Vec<u8>,
+    /// The piece that was asked for last, as addresses mostly come in order.
+    latest: AtomicUsize,
 }
 
 impl Table {
     pub fn piece_at(&self, address: u64) -> (Range<u64>, PartId) {
-        find(&self.pieces, address.min(u64::MAX - 1)).expect("pieces tile all addresses").clone()
+        let mut index = self.latest.load(Relaxed);
+        if !self.pieces[index].0.contains(&address) {
+            index = self.pieces.partition_point(|(range, _)| range.start <= address) - 1;
+            self.latest.store(index, Relaxed);
+        }
+        self.pieces[index].clone()
     }
 
     /// The part's symbol; empty if it has none.

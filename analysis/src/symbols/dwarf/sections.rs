@@ -27,7 +27,7 @@ const NEEDED: [SectionId; 15] = [
     SectionId::DebugMacinfo,
     SectionId::DebugMacro,
 ];
-const ONLY_IN_PACKAGES: usize = 4;
+const ONLY_IN_PACKAGES: &[SectionId] = NEEDED.split_at(11).1;
 
 /// Deflate cannot do better, so a header that claims more is damaged.
 const MAX_RATIO: u64 = 1032;
@@ -39,7 +39,7 @@ pub struct SectionCache([OnceLock<Vec<u8>>; NEEDED.len()]);
 pub struct Sections<'a>(Vec<&'a [u8]>);
 
 impl<'a> Sections<'a> {
-    /// An absent or damaged section is empty.
+    /// An absent or damaged section is empty. The `Result` is for gimli's loaders.
     pub fn get(&self, id: SectionId) -> Result<Cursor<'a>, gimli::Error> {
         let found = NEEDED.iter().zip(&self.0).find(|&(&it, _)| it == id);
         Ok(cursor(found.map_or(&[], |(_, bytes)| bytes)))
@@ -49,17 +49,26 @@ impl<'a> Sections<'a> {
 impl SectionCache {
     /// `suffix` is `.dwo` for split DWARF.
     pub fn load<'a>(&'a self, elf: &Elf<'a>, suffix: &str) -> Sections<'a> {
+        let is_package = find(elf, SectionId::DebugCuIndex.name()).is_some();
+        self.load_only(elf, suffix, |id| is_package || !ONLY_IN_PACKAGES.contains(&id))
+    }
+
+    /// Leaves the sections empty that are not wanted.
+    pub fn load_only<'a>(
+        &'a self,
+        elf: &Elf<'a>,
+        suffix: &str,
+        is_wanted: impl Fn(SectionId) -> bool + Sync,
+    ) -> Sections<'a> {
         let load = |(&id, cache): (&SectionId, &'a OnceLock<Vec<u8>>)| {
             let suffix = if id == SectionId::DebugCuIndex { "" } else { suffix };
-            match find(elf, &format!("{}{suffix}", id.name())) {
+            match find(elf, &format!("{}{suffix}", id.name())).filter(|_| is_wanted(id)) {
                 None => &[][..],
                 Some(section) if !is_compressed(section) => section.bytes,
                 Some(section) => cache.get_or_init(|| decompress(elf, section).unwrap_or_default()),
             }
         };
-        let is_package = find(elf, SectionId::DebugCuIndex.name()).is_some();
-        let needed = &NEEDED[..NEEDED.len() - if is_package { 0 } else { ONLY_IN_PACKAGES }];
-        Sections(needed.par_iter().zip(&self.0).with_max_len(1).map(load).collect())
+        Sections(NEEDED.par_iter().zip(&self.0).with_max_len(1).map(load).collect())
     }
 }
 
@@ -69,7 +78,7 @@ pub fn find<'e, 'a>(elf: &'e Elf<'a>, name: &str) -> Option<&'e Section<'a>> {
     named(name).or_else(|| named(&format!(".z{}", &name[1..]))).filter(|it| !it.bytes.is_empty())
 }
 
-fn is_compressed(section: &Section) -> bool {
+pub fn is_compressed(section: &Section) -> bool {
     section.flags & u64::from(SHF_COMPRESSED) != 0 || section.name.starts_with(b".z")
 }
 

@@ -20,6 +20,7 @@ fn ask_everything(image: &Image, binary: &Binary, code: &[u64]) {
         image.landing_pad(address);
     }
     assert_eq!(image.inline_frames(&binary.finder, &addresses).len(), addresses.len());
+    assert_eq!(image.lines(&binary.finder, &addresses).len(), addresses.len());
     image.xray_sleds();
     image.stack_maps(&binary.finder);
 }
@@ -60,6 +61,12 @@ fn damaged_elf_and_dwarf() {
     for flags in ["-g", "-g -gz", "-gdwarf-4 -gsplit-dwarf"] {
         damage(&workshop.shapes(&format!("cc -O2 {flags}")));
     }
+}
+
+#[test]
+fn damaged_line_programs_without_their_units() {
+    let workshop = Workshop::new();
+    damage(&workshop.shapes_with_unreadable_units("cc -O2 -gdwarf-5"));
 }
 
 #[test]

@@ -22,6 +22,23 @@ fn finds_inlined_calls_and_their_lines() {
 }
 
 #[test]
+fn lines_of_version_5_need_no_compressed_units() {
+    let workshop = Workshop::new();
+    let lines = |binary: Binary| {
+        let text = Elf::parse(&binary.bytes).section(".text").unwrap().addresses.clone();
+        binary.image().lines(&binary.finder, &Vec::from_iter(text.rev()))
+    };
+    for flags in ["", "-ffunction-sections -Wl,--gc-sections"] {
+        let compiler = format!("cc -O2 -gdwarf-5 {flags}");
+        let expected = lines(workshop.shapes(&compiler));
+        assert!(expected.iter().flatten().count() > 100);
+        assert_eq!(lines(workshop.shapes_with_unreadable_units(&compiler)), expected, "{flags}");
+    }
+    let expected = lines(workshop.shapes("cc -O2 -gdwarf-4"));
+    assert_eq!(lines(workshop.shapes("cc -O2 -gdwarf-4 -gz")), expected);
+}
+
+#[test]
 #[ignore = "needs gcc, clang, llvm and dwz"]
 fn reads_each_way_of_storing_dwarf() {
     let workshop = Workshop::new();

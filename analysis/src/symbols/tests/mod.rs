@@ -49,6 +49,19 @@ impl Workshop {
         self.open("program")
     }
 
+    /// The same, but `.debug_info` passes for compressed and cannot be inflated.
+    fn shapes_with_unreadable_units(&self, compiler: &str) -> Binary {
+        self.shapes(compiler);
+        self.run(
+            "objcopy --remove-section=.debug_info program
+             objcopy --add-section .placeholder=other.c program",
+        );
+        let mut binary = self.open("program");
+        let name = memchr::memmem::rfind(&binary.bytes, b".placeholder").unwrap();
+        binary.bytes[name..][..12].copy_from_slice(b".zdebug_info");
+        binary
+    }
+
     fn open(&self, name: &str) -> Binary {
         let path = self.path(name);
         let options = SymbolOptions { symfs: None, debuginfod: None };
