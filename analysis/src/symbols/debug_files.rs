@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -30,7 +31,8 @@ impl Finder {
         }
         let build_id = elf.build_id();
         let local = build_id.and_then(|id| self.by_build_id(id));
-        local.or_else(|| self.by_link(elf, path)).or_else(|| self.download(build_id?))
+        let whole = local.or_else(|| self.by_link(elf, path)).or_else(|| self.download(build_id?));
+        whole.or_else(|| embedded(elf, path))
     }
 
     /// The file into which `dwz` moved the DWARF that `elf` shares with others.
@@ -87,6 +89,17 @@ impl Finder {
             })
             .and_then(map)
     }
+}
+
+/// Fedora's *MiniDebugInfo*: a file with just the symbols, compressed into a section.
+fn embedded(elf: &Elf, path: &Path) -> Option<DebugFile> {
+    // Symbols shrink to a tenth or so. This bounds what a damaged section can take.
+    const MAX_RATIO: u64 = 200;
+    let packed = elf.section(".gnu_debugdata")?.bytes;
+    let mut bytes = Vec::new();
+    let reader = lzma_rust2::XzReader::new(packed, false);
+    reader.take(packed.len() as u64 * MAX_RATIO).read_to_end(&mut bytes).ok()?;
+    Some(DebugFile { path: path.to_owned(), bytes: Bytes::Owned(bytes) })
 }
 
 fn has_build_id(bytes: &[u8], build_id: &[u8]) -> bool {

@@ -46,6 +46,20 @@ fn finds_a_file_by_build_id_under_symfs() {
     assert_eq!(stripped.deepest_frames(inlines), FRAMES);
 }
 
+#[test]
+#[ignore = "needs xz"]
+fn reads_the_symbols_that_fedora_embeds() {
+    let workshop = Workshop::new();
+    let (inlines, _) = split(&workshop, "");
+    let name = |file: &str| workshop.open(file).image().name(inlines).symbol;
+    workshop.run(
+        "strip --strip-debug program.debug; xz program.debug; head -c 200 program.debug.xz > cut.xz
+         objcopy --add-section .gnu_debugdata=program.debug.xz stripped embeds
+         objcopy --add-section .gnu_debugdata=cut.xz stripped damaged",
+    );
+    assert_eq!([name("stripped"), name("embeds"), name("damaged")], ["", "inlines", ""]);
+}
+
 /// Serves one answer to every request on loopback. Returns its URL and the requests it gets.
 fn serve(status: u32, body: Vec<u8>) -> (String, Receiver<String>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
