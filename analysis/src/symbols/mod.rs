@@ -12,6 +12,7 @@ mod image;
 mod names;
 mod ranges;
 mod roles;
+mod shorten;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -31,8 +32,9 @@ pub use self::elf::stack_maps::{LiveValue, StackMapRecord};
 pub use self::elf::xray::{Sled, SledKind};
 use self::image::{Image, Owner};
 pub(crate) use self::names::path_bytes;
-pub use self::names::{Name, demangle, is_named, shorten};
+pub use self::names::{Name, demangle, is_named};
 pub use self::roles::{Role, V8Role};
+pub use self::shorten::shorten;
 
 /// Where to look for debug files.
 #[derive(Clone, Debug)]

@@ -63,24 +63,60 @@ pub(crate) fn path_bytes(printable_path: &str) -> Vec<u8> {
 /// The name that a C++ or Rust symbol stands for; any other symbol as it is.
 pub fn demangle(symbol: &str) -> String {
     let (mangled, suffix) = symbol.split_at(symbol.find('@').unwrap_or(symbol.len()));
-    let mut name = Bounded(String::new());
-    let written = if !mangled.starts_with("_Z") && !mangled.starts_with("_R") {
+    let name = if !mangled.starts_with("_Z") && !mangled.starts_with("_R") {
         None
     } else if let Ok(rust) = rustc_demangle::try_demangle(mangled) {
-        write!(name, "{rust:#}").ok()
+        let mut name = Bounded(String::new());
+        write!(name, "{rust:#}").ok().map(|()| name.0)
     } else {
-        demangle_cpp(mangled, &mut name)
+        demangle_cpp(mangled).map(|(name, is_whole)| match is_whole {
+            true => name,
+            false => demangle_with_traits(mangled).unwrap_or(name + "(...)"),
+        })
     };
-    written.map_or_else(|| symbol.to_owned(), |()| name.0 + suffix)
+    name.map_or_else(|| symbol.to_owned(), |name| name + suffix)
 }
 
-fn demangle_cpp(mangled: &str, name: &mut Bounded) -> Option<()> {
+/// The name, and whether the whole symbol was understood.
+fn demangle_cpp(mangled: &str) -> Option<(String, bool)> {
     let options = ParseOptions::default().recursion_limit(MAX_NESTING);
     let (parsed, unparsed) =
         BorrowedSymbol::with_tail_and_options(mangled.as_bytes(), &options).ok()?;
-    parsed.structured_demangle(name, &DemangleOptions::new().recursion_limit(MAX_NESTING)).ok()?;
-    // The library cannot read some of GCC's `enable_if` return types, that of `std::swap` for one.
-    if unparsed.is_empty() { Some(()) } else { name.write_str("(...)").ok() }
+    let mut name = Bounded(String::new());
+    parsed
+        .structured_demangle(&mut name, &DemangleOptions::new().recursion_limit(MAX_NESTING))
+        .ok()?;
+    Some((name.0, unparsed.is_empty()))
+}
+
+/// GCC writes `std::trait<T>::value`, as in the return type of `std::swap`, in a form that the
+/// library cannot read: `sr`, a type and a name. A cast has the same operands. So this reads it as
+/// `dynamic_cast<std::trait<T>>(value)`, and spells that as it was meant.
+fn demangle_with_traits(mangled: &str) -> Option<String> {
+    // An expression begins, or `!`, `&&` or `||` does.
+    let with_casts = ["X", "nt", "aa", "oo"].iter().fold(mangled.to_owned(), |symbol, before| {
+        symbol.replace(&format!("{before}srSt"), &format!("{before}dcSt"))
+    });
+    let (casts, _) = demangle_cpp(&with_casts).filter(|&(_, is_whole)| is_whole)?;
+    let (mut name, mut rest) = (String::new(), &casts[..]);
+    // For each open bracket, whether it is a cast's.
+    let mut brackets = Vec::new();
+    while let Some(at) = rest.find(['<', '>']) {
+        let (text, is_open) = (&rest[..at], rest[at..].starts_with('<'));
+        rest = &rest[at + 1..];
+        if is_open {
+            let before_cast = text.strip_suffix("dynamic_cast");
+            brackets.push(before_cast.is_some());
+            name.extend(before_cast.map_or([text, "<"], |before| [before, ""]));
+        } else if brackets.pop()? {
+            let member;
+            (member, rest) = rest.strip_prefix('(')?.split_once(')')?;
+            name.extend([text.trim_end(), "::", member]);
+        } else {
+            name.extend([text, ">"]);
+        }
+    }
+    brackets.is_empty().then(|| name + rest)
 }
 
 struct Bounded(String);
@@ -127,87 +163,6 @@ pub fn is_named(name: &str, wanted: &str) -> bool {
     })
 }
 
-/// Fits a name into `width` characters. Parameter and template lists go first, from the
-/// innermost out; then the return type and the like; then the leading qualifiers.
-pub fn shorten(name: &str, width: usize) -> String {
-    let fits = |text: &str| text.chars().nth(width).is_none();
-    let mut short = name.to_owned();
-    for (template_depth, keeps_parameters) in [(1, true), (1, false), (0, false)] {
-        if fits(&short) {
-            return short;
-        }
-        short = elide_lists(name, template_depth, keeps_parameters);
-    }
-    if fits(&short) {
-        return short;
-    }
-    short = bare(&short);
-    if fits(&short) {
-        return short;
-    }
-    // The end of a qualified name says the most; of any other, the start.
-    let characters: Vec<char> = short.chars().collect();
-    let Some(room) = width.checked_sub(1) else { return String::new() };
-    let head = if short.contains("::") { room / 4 } else { room - room / 4 };
-    let tail = &characters[characters.len() - (room - head)..];
-    characters[..head].iter().chain(&['…']).chain(tail).collect()
-}
-
-/// Leaves only the qualified name, and any offset, of a C++ function whose lists are elided.
-fn bare(elided: &str) -> String {
-    let lists = ["(…)", "()"].iter().filter_map(|list| elided.rfind(list)).max();
-    let Some((name, rest)) = lists.map(|start| elided.split_at(start)) else {
-        return elided.into();
-    };
-    let name = name.replace("(anonymous namespace)::", "");
-    let before_operator = name.split("operator").next().unwrap_or_default();
-    let name = &name[before_operator.rfind(' ').map_or(0, |space| space + 1)..];
-    let offset = rest.find(".cold+").or(rest.find("+0x")).map_or("", |start| &rest[start..]);
-    name.replace("<…>", "").replace("(…)", "") + offset
-}
-
-/// Replaces the contents of lists with an ellipsis.
-fn elide_lists(name: &str, template_depth: usize, keeps_parameters: bool) -> String {
-    let mut short = String::new();
-    let mut depth = 0usize;
-    // The depth of the list that is being left out.
-    let mut elided = None;
-    let mut rest = name;
-    while let Some(first) = rest.chars().next() {
-        let (token, after) = rest.split_at(token_length(rest).unwrap_or(first.len_utf8()));
-        let is_open = matches!(token, "<" | "(");
-        if matches!(token, ">" | ")") {
-            depth = depth.saturating_sub(1);
-            elided = elided.filter(|&list| list != depth);
-        }
-        if elided.is_none() {
-            // Rust's `<T as Trait>::f` begins with the type's name, which is no list.
-            let is_kept = match token {
-                "<" => short.is_empty() || depth < template_depth,
-                _ => keeps_parameters || after.starts_with(')'),
-            };
-            short.push_str(token);
-            if is_open && !is_kept {
-                short.push('…');
-                elided = Some(depth);
-            }
-        }
-        depth += usize::from(is_open);
-        rest = after;
-    }
-    short
-}
-
-/// The length of a leading token whose brackets open or close no list.
-fn token_length(text: &str) -> Option<usize> {
-    const OPERATORS: [&str; 12] =
-        ["<=>", "<<=", ">>=", "->*", "<<", ">>", "<=", ">=", "->", "()", "<", ">"];
-    if let Some(rest) = text.strip_prefix("operator") {
-        return Some("operator".len() + OPERATORS.iter().find(|it| rest.starts_with(**it))?.len());
-    }
-    ["->", "(anonymous namespace)"].iter().find(|it| text.starts_with(**it)).map(|it| it.len())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -229,15 +184,23 @@ mod tests {
             ("_RNvCs1234_3app4main", "app::main", "app::main"),
             ("main.init.0", "main.init.0", "main.init.0"),
             ("_Z?", "_Z?", "_Z?"),
-            (
-                "_ZSt4swapIiENSt9enable_ifIXsrSt6__and_IJbEE5valueEvE4typeERi",
-                "std::swap<int>(...)",
-                "std::swap<int>(...)",
-            ),
             ("a\x1b[2J\nb", "a\u{fffd}[2J\u{fffd}b", "a\u{fffd}[2J\u{fffd}b"),
         ] {
             assert_eq!(names(symbol), (name.to_owned(), key.to_owned()));
         }
+    }
+
+    #[test]
+    fn keeps_the_parameters_after_gccs_type_traits() {
+        assert_eq!(
+            demangle(
+                "_ZSt14__relocate_a_1IiiENSt9enable_ifIXsrSt24__is_bitwise_relocatableIT_vE5valueE\
+                 PS2_E4typeES4_S4_S4_RSaIT0_E"
+            ),
+            "std::enable_if<std::__is_bitwise_relocatable<int, void>::value, int*>::type \
+             std::__relocate_a_1<int, int>(int*, int*, int*, std::allocator<int>&)"
+        );
+        assert_eq!(demangle("_Z1fIiE?"), "f<int>(...)");
     }
 
     #[test]
@@ -251,26 +214,5 @@ mod tests {
         let doubling: String = digits.map(|it| format!("S_IS{it}_S{it}_E")).collect();
         let doubling = format!("_Z1f1AIiE{doubling}");
         assert_eq!(names(&doubling).0, doubling);
-    }
-
-    #[test]
-    fn shortens_lists_before_names() {
-        let name = "std::map<int, std::pair<int, long>>::find(int const&) const";
-        assert_eq!(shorten(name, 60), name);
-        assert_eq!(shorten(name, 55), "std::map<int, std::pair<…>>::find(int const&) const");
-        assert_eq!(shorten(name, 45), "std::map<int, std::pair<…>>::find(…) const");
-        assert_eq!(shorten(name, 30), "std::map<…>::find(…) const");
-        assert_eq!(shorten("A<int>::operator<<(std::ostream&)", 20), "A<…>::operator<<(…)");
-        assert_eq!(shorten("<Vec<fn() -> u8> as Drop>::drop", 25), "<Vec<…> as Drop>::drop");
-        assert_eq!(shorten("alpha::beta::gamma::delta", 13), "alp…ma::delta");
-        assert_eq!(
-            shorten("void std::sort<int*>(int*) [clone .isra.0]+0x1a", 20),
-            "std::sort+0x1a"
-        );
-        assert_eq!(shorten("bool Less::operator()<int>(int, int) const", 20), "Less::operator()");
-        assert_eq!(shorten("A<int>::operator bool() const", 20), "A::operator bool");
-        for width in 0..70 {
-            assert!(shorten(name, width).chars().count() <= width);
-        }
     }
 }
