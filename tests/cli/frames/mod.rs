@@ -122,11 +122,10 @@ fn a_switch_at_every_level_of_a_recursion_takes_linear_time() {
 /// Asserts that the stacks of the script's own functions are those that it lists.
 fn check_script(scratch: &Scratch, name: &str, node: &str) {
     let script = source(name);
-    let mut arguments = vec!["record", "--backend", "software"];
-    arguments.extend(node.split(' '));
+    let mut arguments = Vec::from_iter(node.split(' '));
     arguments.extend(["--perf-basic-prof", "--interpreted-frames-native-stack"]);
     arguments.push(script.to_str().unwrap());
-    let map = scratch.ptprof(&arguments).success().stdout;
+    let map = scratch.record(&arguments).stdout;
     std::fs::remove_file(map.trim()).unwrap();
     // Such as `JS:~main /src/exceptions.js:34:14`.
     let own_name = |function: &str| {
