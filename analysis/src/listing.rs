@@ -1,10 +1,11 @@
 //! All the instructions of a function, whether they ran or not.
 
 use ptprof_decoder::{CodeAddress, ExitKind, ObjectKind};
+use rustc_hash::FxHashMap;
 
 use crate::disassembly::Disassembler;
 use crate::profile::Instruction;
-use crate::symbols::FunctionRef;
+use crate::symbols::{FunctionRef, InlineFrame};
 use crate::{Analysis, Profile};
 
 /// One instruction of a listing.
@@ -68,7 +69,7 @@ impl<'a, 'r> Lister<'a, 'r> {
         listing
     }
 
-    /// That of the nearest instruction that ran.
+    /// That of the first instruction that ran in the function's object.
     fn bitness(&self, function: FunctionRef) -> u8 {
         let instructions = &self.profile.instructions;
         let first = instructions.partition_point(|it| it.at.object < function.object);
@@ -91,6 +92,24 @@ impl<'a, 'r> Lister<'a, 'r> {
             at.address = decoded.next_ip();
         }
     }
+}
+
+/// How often each line of a listing ran, by the frames that lead to it, so apart for each inlined
+/// copy. That is as often as its busiest instruction. The line of a call that was inlined ran as
+/// often as control first came to the callee's code.
+pub(crate) fn line_counts<'f>(
+    code: impl Iterator<Item = (&'f Listed, &'f Vec<InlineFrame>)>,
+) -> FxHashMap<&'f [InlineFrame], u64> {
+    let mut counts: FxHashMap<&[InlineFrame], u64> = FxHashMap::default();
+    for (listed, frames) in code {
+        for levels in 1..=frames.len() {
+            let count = counts.entry(&frames[..levels]).or_default();
+            if levels == frames.len() || *count == 0 {
+                *count = listed.executions.max(*count);
+            }
+        }
+    }
+    counts
 }
 
 fn of_executed(instruction: &Instruction) -> Listed {

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use ptprof_decoder::{CodeAddress, ObjectId};
 
@@ -23,6 +24,11 @@ pub(crate) fn frames_at(
     addresses: impl IntoIterator<Item = CodeAddress>,
 ) -> Vec<Vec<InlineFrame>> {
     by_object(addresses, |object, addresses| symbols.inline_frames(object, addresses))
+}
+
+/// The name of the last of an address's frames, if that one is inlined.
+pub(crate) fn innermost_inlined(frames: &[InlineFrame]) -> Option<Arc<str>> {
+    Some(frames.get(1..)?.last()?.function.clone())
 }
 
 /// DWARF is read afresh for each question, so each object is asked once.
@@ -49,7 +55,11 @@ pub(crate) fn file_name(path: &str) -> &str {
 
 /// `file.c:12`.
 pub(crate) fn short_line(line: &SourceLine) -> String {
-    format!("{}:{}", file_name(&line.file), line.line)
+    short_file_line(&line.file, line.line)
+}
+
+pub(crate) fn short_file_line(path: &str, line: u32) -> String {
+    format!("{}:{line}", file_name(path))
 }
 
 /// Finds source files on this machine.

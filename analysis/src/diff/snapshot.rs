@@ -11,7 +11,7 @@ use crate::disassembly::{Disassembler, direct_target};
 use crate::listing::Lister;
 use crate::output::{Overview, Place};
 use crate::profile::{ControlFlow, FunctionGraph, Instruction};
-use crate::source::{frames_at, short_line};
+use crate::source::{frames_at, innermost_inlined, short_line};
 use crate::symbols::InlineFrame;
 use crate::{Analysis, Profile};
 
@@ -185,8 +185,8 @@ fn line_number(frame: &InlineFrame) -> u32 {
 /// Where `to` lies as seen from `from`, at the outermost level at which they differ.
 fn destination(from: &[InlineFrame], to: &[InlineFrame]) -> (Option<Arc<str>>, i64) {
     let levels = from.iter().zip(to);
-    let distances =
+    let mut distances =
         levels.map(|(from, to)| i64::from(line_number(to)) - i64::from(line_number(from)));
-    let distance = distances.into_iter().find(|&distance| distance != 0).unwrap_or(0);
-    (to.iter().skip(1).next_back().map(|frame| frame.function.clone()), distance)
+    let distance = distances.find(|&distance| distance != 0).unwrap_or(0);
+    (innermost_inlined(to), distance)
 }

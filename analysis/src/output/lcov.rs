@@ -8,7 +8,7 @@ use ptprof_decoder::ObjectId;
 use rustc_hash::FxHashMap;
 
 use super::incompleteness;
-use crate::listing::{Listed, Lister};
+use crate::listing::{Listed, Lister, line_counts};
 use crate::source::{SourceFinder, frames_at, lines_at};
 use crate::symbols::{FunctionRef, InlineFrame, SourceLine, path_bytes};
 use crate::{Analysis, Profile};
@@ -80,21 +80,18 @@ impl Coverage {
         self.files.entry(line.file.clone()).or_default()
     }
 
-    /// Each inlined copy of a line adds its own count: that of its busiest instruction. The line
-    /// of an inlined call, and the function called, count that of the copy's first one that ran.
+    /// Each inlined copy of a line adds its own count. A copy of a function counts as called as
+    /// often as the first of its instructions that ran.
     fn add_function(&mut self, calls: u64, listing: &[Listed], frames: &[Vec<InlineFrame>]) {
-        let mut lines: FxHashMap<&[InlineFrame], (u64, u32)> = FxHashMap::default();
+        let code = listing.iter().zip(frames).filter(|(listed, _)| !listed.is_padding);
+        let mut branches_so_far: FxHashMap<&[InlineFrame], u32> = FxHashMap::default();
         // By the calls that lead to a copy of a function, and its name: its first line and count.
         let mut copies: FxHashMap<_, (&SourceLine, u64)> = FxHashMap::default();
-        for (listed, frames) in listing.iter().zip(frames).filter(|(it, _)| !it.is_padding) {
+        for (listed, frames) in code.clone() {
             for (depth, frame) in frames.iter().enumerate() {
                 let Some(line) = &frame.line else { continue };
-                let is_innermost = depth + 1 == frames.len();
-                let (count, branches) = lines.entry(&frames[..=depth]).or_default();
-                if is_innermost || *count == 0 {
-                    *count = listed.executions.max(*count);
-                }
-                if let Some(taken) = listed.taken.filter(|_| is_innermost) {
+                if let Some(taken) = listed.taken.filter(|_| depth + 1 == frames.len()) {
+                    let branches = branches_so_far.entry(frames).or_default();
                     let sum = self.file(line).branches.entry((line.line, *branches)).or_default();
                     *sum = (sum.0 + listed.executions, sum.1 + taken);
                     *branches += 1;
@@ -105,7 +102,7 @@ impl Coverage {
                 }
             }
         }
-        for (frames, (count, _)) in lines {
+        for (frames, count) in line_counts(code) {
             if let Some(line) = frames.last().and_then(|frame| frame.line.as_ref()) {
                 *self.file(line).lines.entry(line.line).or_default() += count;
             }

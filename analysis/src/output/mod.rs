@@ -4,6 +4,7 @@ pub mod annotate;
 pub mod callgrind;
 pub mod diff;
 pub mod lcov;
+mod overview;
 mod page;
 pub mod parquet;
 pub mod perfetto;
@@ -15,8 +16,9 @@ pub mod trace;
 
 use std::io::{self, Write};
 
+pub use overview::Overview;
 pub use page::Screen;
-pub use place::{Overview, Place};
+pub use place::Place;
 use ptprof_decoder::Recording;
 pub use text::{command_line, one_line};
 

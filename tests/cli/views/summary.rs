@@ -34,6 +34,15 @@ fn functions_loops_and_branches_have_their_known_counts() {
     command_run(&scratch, "report --within absent").fails(1, "no function named absent");
 }
 
+#[test]
+fn a_function_whose_name_begins_like_its_object_still_shows_that() {
+    let scratch = recorded("fast_path.c", &[]);
+    scratch.run("cp", &["fast_path", "comp"]).success();
+    scratch.record(&["./comp"]);
+    let text = squeezed(&output(&scratch, "report --within main"));
+    assert!(text.iter().any(|line| line.ends_with(" 2,000 compute comp")), "{text:#?}");
+}
+
 fn named_branch(branches: &serde_json::Value) -> &serde_json::Value {
     branches.as_array().unwrap().iter().find(|branch| branch["inlined"] == "look_up").unwrap()
 }

@@ -11,10 +11,9 @@ use ptprof_decoder::{CodeAddress, ExitKind};
 use rustc_hash::FxHashMap;
 
 use super::page::{BAD, BOLD, DIM, PLAIN, SOURCE, counted, grouped, percent};
-use super::place::Overview;
-use super::{Screen, one_line};
+use super::{Overview, Screen, one_line};
 use crate::disassembly::Disassembler;
-use crate::listing::{Listed, Lister};
+use crate::listing::{Listed, Lister, line_counts};
 use crate::profile::ControlFlow;
 use crate::source::{SourceFinder, frames_at, short_line};
 use crate::symbols::{InlineFrame, shorten};
@@ -92,17 +91,7 @@ struct Writer<'a, 'r> {
 impl Writer<'_, '_> {
     fn section(&mut self, section: &Section, subject: &str) -> io::Result<()> {
         self.heading(section, subject)?;
-        // A line ran as often as the busiest of its instructions, in each inlined copy.
-        let mut line_counts: FxHashMap<&[InlineFrame], u64> = FxHashMap::default();
-        for (listed, frames) in &section.code {
-            for depth in 1..=frames.len() {
-                let count = line_counts.entry(&frames[..depth]).or_default();
-                // A call that was inlined ran as often as control first came to its code.
-                if depth == frames.len() || *count == 0 {
-                    *count = listed.executions.max(*count);
-                }
-            }
-        }
+        let line_counts = line_counts(section.code.iter().map(|(listed, frames)| (listed, frames)));
         let most = section.code.iter().map(|(listed, _)| listed.executions).max();
         self.count_width = grouped(most.unwrap_or(0)).len();
 

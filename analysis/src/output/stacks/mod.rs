@@ -19,7 +19,7 @@ use rustc_hash::{FxBuildHasher, FxHashSet};
 use self::grow::Grower;
 use self::locate::AllFrames;
 use self::tree::Tree;
-use super::place::Overview;
+use super::Overview;
 use crate::replay::Needs;
 use crate::symbols::shorten;
 use crate::{Analysis, Profile, ThreadGap};

@@ -9,7 +9,7 @@ use ptprof_decoder::ExitKind;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::place::{Overview, Place};
+use super::{Overview, Place};
 use crate::profile::{ControlFlow, FunctionGraph};
 use crate::source::frames_at;
 use crate::symbols::InlineFrame;

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use super::Summary;
 use crate::output::Screen;
 use crate::output::page::{BAD, BOLD, GOOD, Row, counted, grouped, percent, write_table};
-use crate::source::file_name;
+use crate::source::{file_name, short_file_line};
 
 impl Summary {
     /// Writes as much as fits the screen.
@@ -31,8 +31,8 @@ impl Summary {
             let (own, inclusive) = (function.self_instructions, function.inclusive_instructions);
             let figures = [grouped(own), share(own), share(inclusive), grouped(function.calls)];
             // A function without a symbol has its object in its name.
-            let object =
-                Some(file_name(&function.object)).filter(|it| !function.name.starts_with(it));
+            let stem = function.name.rsplit_once("+0x").map_or(&*function.name, |(stem, _)| stem);
+            let object = Some(file_name(&function.object)).filter(|&it| it != stem);
             Row { source: object.map(str::to_owned), ..Row::new(figures, &function.name) }
         });
         write_table(&["Self", "%", "Inclusive", "Calls", "Function"], rows, screen, out)?;
@@ -43,7 +43,7 @@ impl Summary {
             let source = call.file.as_deref().zip(call.line);
             Row {
                 host: Some(call.caller.to_string()),
-                source: source.map(|(file, line)| format!("{}:{line}", file_name(file))),
+                source: source.map(|(file, line)| short_file_line(file, line)),
                 ..Row::new(figures, &function.name)
             }
         });

@@ -20,8 +20,6 @@ pub struct StackMapRecord {
     pub frame_size: Option<u64>,
     /// Where each recorded value is.
     pub live_values: Vec<LiveValue>,
-    /// The DWARF numbers of the registers that are live after a patch point.
-    pub live_outs: Vec<u16>,
 }
 
 /// Where a value is at a stack map. Displays as `rbx`, `rbp-16`, `[rsp+8]` or `42`.
@@ -117,10 +115,10 @@ fn read_record<'a>(
         (0..input.read_u16()?).map(|_| read_value(input, constants)).collect::<Result<_>>()?;
     align(input)?;
     let _padding = input.read_u16()?;
-    let live_outs =
-        (0..input.read_u16()?).map(|_| Ok(input.read_u32()? as u16)).collect::<Result<_>>()?;
+    let live_out_registers = usize::from(input.read_u16()?);
+    input.skip(4 * live_out_registers)?;
     align(input)?;
-    Ok(StackMapRecord { id, address, function, frame_size, live_values, live_outs })
+    Ok(StackMapRecord { id, address, function, frame_size, live_values })
 }
 
 fn read_value(input: &mut Cursor, mut constants: Cursor) -> Result<LiveValue> {
