@@ -119,8 +119,8 @@ fn a_switch_at_every_level_of_a_recursion_takes_linear_time() {
     check("deep_fiber.c", "cc -O2");
 }
 
-/// Asserts that the stacks of the script's own functions are those that it lists.
-fn check_script(scratch: &Scratch, name: &str, node: &str) {
+/// The frames of a script's own functions.
+fn frames_of_script(scratch: &Scratch, name: &str, node: &str) -> Frames {
     let script = source(name);
     let mut arguments = Vec::from_iter(node.split(' '));
     arguments.extend(["--perf-basic-prof", "--interpreted-frames-native-stack"]);
@@ -132,7 +132,11 @@ fn check_script(scratch: &Scratch, name: &str, node: &str) {
         let (function, _) = function.split_once(' ').filter(|(_, file)| file.contains(name))?;
         Some(function.rsplit([':', '~', '^', '*']).next()?.to_owned())
     };
-    renamed_frames_of(&scratch.path("ptprof.data"), &own_name).check(&script, node);
+    renamed_frames_of(&scratch.path("ptprof.data"), &own_name)
+}
+
+fn check_script(scratch: &Scratch, name: &str, node: &str) {
+    frames_of_script(scratch, name, node).check(&source(name), node);
 }
 
 #[test]
@@ -143,6 +147,18 @@ fn javascript_exceptions() {
     for node in ["node --no-sparkplug", "node --always-sparkplug", "./stripped --no-sparkplug"] {
         check_script(&scratch, "exceptions.js", node);
     }
+}
+
+#[test]
+#[ignore = "needs Node.js"]
+fn javascript_exceptions_do_not_deepen_the_stack_where_the_search_is_unseen() {
+    let scratch = Scratch::new();
+    let hide = r#"sed s/Iterator7AdvanceEv/Iterator7UnknownEv/g "$(command -v node)" > hidden"#;
+    scratch.run("sh", &["-c", &format!("{hide} && chmod +x hidden")]).success();
+    let frames = frames_of_script(&scratch, "exceptions.js", "./hidden --no-sparkplug");
+    assert_eq!(frames.calls["mark"], 1000);
+    // Node's own start goes about 400 deep.
+    assert!(frames.deepest < 1000, "{}", frames.deepest);
 }
 
 #[test]
