@@ -89,6 +89,8 @@ impl SourceFinder {
         let mut bytes = Vec::new();
         let file = std::fs::File::open(self.find(path)?).ok()?;
         file.take(Self::MAX_BYTES).read_to_end(&mut bytes).ok()?;
-        Some(String::from_utf8_lossy(&bytes).lines().map(str::to_owned).collect())
+        // Compilers count a lone CR as the end of a line too.
+        let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\r', "\n");
+        Some(text.lines().map(str::to_owned).collect())
     }
 }

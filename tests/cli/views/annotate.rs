@@ -35,6 +35,19 @@ fn part_of_a_name_is_enough_unless_several_have_it() {
 }
 
 #[test]
+fn a_lone_cr_ends_a_line_as_it_does_for_the_compiler() {
+    let scratch = Scratch::new();
+    let [with_lf, with_cr] = ["\n", "\r"].map(|end| {
+        std::fs::write(scratch.path("old.c"), source_of("fast_path.c").replace('\n', end)).unwrap();
+        scratch.run("cc", &["-O1", "-g", "old.c", "-o", "old"]).success();
+        output(&scratch, "record ./old");
+        let text = output(&scratch, "annotate compute");
+        text.lines().filter(|line| line.contains("sink += key;")).collect::<String>()
+    });
+    assert!(with_lf.contains("80,000") && with_lf == with_cr, "{with_lf}\n{with_cr}");
+}
+
+#[test]
 fn sources_may_be_latin_1_with_crlf_but_must_be_regular_files() {
     let scratch = Scratch::new();
     let source =
