@@ -17,6 +17,8 @@ pub enum Bytes {
 
 impl Bytes {
     const SWEEP: usize = 64 << 20;
+    /// A file up to this size stays resident, as mapping it again for each pass takes time.
+    const SMALL: usize = 256 << 20;
 
     pub(crate) fn map(file: &File) -> io::Result<Bytes> {
         // SAFETY: the map is read-only and all parsing of it is bounds-checked. As in any tool
@@ -38,14 +40,15 @@ impl Bytes {
     pub(crate) fn release_around(&self, range: Range<usize>) {
         /// The most that one fault maps.
         const MARGIN: usize = 2 << 20;
-        if self.len() > Self::SWEEP {
-            self.release(range.start.saturating_sub(MARGIN)..range.end + MARGIN);
-        }
+        self.release(range.start.saturating_sub(MARGIN)..range.end + MARGIN);
     }
 
     /// Takes the pages of `range` out of the resident set. They can still be read.
     pub(crate) fn release(&self, range: Range<usize>) {
         let Bytes::Mapped(map) = self else { return };
+        if map.len() <= Self::SMALL {
+            return;
+        }
         // A fault maps its neighbours too, also those already released. So a reader that passes
         // a multiple of `SWEEP` takes out the whole file.
         let is_sweep = range.start / Self::SWEEP != range.end / Self::SWEEP;

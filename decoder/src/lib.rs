@@ -42,6 +42,8 @@ pub mod error;
 pub mod flow;
 pub mod jitdump;
 pub mod limits;
+#[expect(unsafe_code, reason = "prefetching")]
+mod memory;
 pub mod packet;
 pub mod perf;
 pub mod range_map;
@@ -61,9 +63,11 @@ pub use config::{AddressFilter, Cpu, TraceConfig, TscConversion};
 pub use errata::Errata;
 pub use error::{Defect, Error};
 pub use flow::{
-    Arrival, Batch, Block, Branch, Cause, Consumer, DecodeOptions, Event, ExitKind, Gap, GapReason,
-    InOrder, Instruction, Piece, Run, RunId, Step, StepId, Steps, Target, decode,
+    Arrival, Batch, Block, BlockKey, Branch, Cause, Consumer, DecodeOptions, Event, ExitKind, Gap,
+    GapReason, InOrder, Instruction, Phrasing, Piece, Run, RunId, Step, StepId, Steps, Target,
+    decode,
 };
+pub use memory::{make_room, prefetch};
 pub use packet::{Ip, ItemBlock, Packet, PacketError, Packets, find_psb};
 pub use perf::{Backend, Extension, FORMAT_VERSION, FileIdentity, NamesKind};
 pub use recording::{Decoder, Info, OpenOptions, Recording, Thread, ThreadId};

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use crate::bytes::{Bytes, Trail};
@@ -238,36 +239,22 @@ pub(crate) fn slices(
     streams: &[Stream],
     target_bytes: u64,
 ) -> Vec<Slice> {
-    let mut slices = Vec::new();
-    for (number, stream) in streams.iter().enumerate() {
-        let mut trail =
-            Trail::new(file, stream.buffers.first().map_or(0, |buffer| buffer.file_offset));
-        // PSBs come at nearly even distances, so most of the way to the next need not be searched.
-        let mut shortest = None;
-        for (index, turn) in stream.turns.iter().enumerate() {
+    /// Searching touches every page of the trace, so stretches of this size are searched at once.
+    const STRETCH_BYTES: u64 = 8 << 20;
+    let cut = |slice: Slice, bytes| cut(file, config, &streams[slice.stream], slice, bytes);
+    let turns = streams.iter().enumerate().flat_map(|(number, stream)| {
+        stream.turns.iter().enumerate().map(move |(index, turn)| {
             let end = stream.turns.get(index + 1).map_or(stream.length(), |next| next.position);
             let (range, sync, time_ns) = (turn.position..end, turn.sync, turn.time_ns);
-            let mut slice = Slice { stream: number, range, turn: index, sync, time_ns };
-            let cut_after = |start: u64, shortest: Option<u64>| {
-                let skipped = shortest.map_or(0, |length| length - length / 32);
-                start.saturating_add(
-                    skipped.clamp(target_bytes, target_bytes.saturating_mul(4)).max(1),
-                )..end
-            };
-            while let Some(cut) =
-                first_sync_point(file, config, stream, cut_after(slice.range.start, shortest))
-            {
-                let length = cut.position - slice.range.start;
-                shortest = Some(shortest.map_or(length, |shortest| length.min(shortest)));
-                slices.push(Slice { range: slice.range.start..cut.position, ..slice });
-                (slice.range.start, slice.sync) = (cut.position, cut.position);
-                slice.time_ns = slice.time_ns.max(cut.time_ns.unwrap_or(0));
-                trail.reach(stream.buffers_in(&slice.range)[0].file_range(&slice.range).start);
-            }
-            slices.push(slice);
-        }
-        stream.release(file);
-    }
+            Slice { stream: number, range, turn: index, sync, time_ns }
+        })
+    });
+    let stretches: Vec<_> =
+        turns.flat_map(|turn| cut(turn, target_bytes.max(STRETCH_BYTES))).collect();
+    let mut slices: Vec<_> = match file.len() as u64 > STRETCH_BYTES {
+        true => stretches.into_par_iter().flat_map_iter(|it| cut(it, target_bytes)).collect(),
+        false => stretches.into_iter().flat_map(|it| cut(it, target_bytes)).collect(),
+    };
 
     // Turns are in the right order by their times. A PSB after a thread has left its CPU is not,
     // so no slice may be later than the next one of its thread or of its stream.
@@ -290,4 +277,42 @@ pub(crate) fn slices(
         !(is_in_gap.insert(turn.thread, is_lost) == Some(true) && is_lost)
     });
     slices
+}
+
+/// Cuts a slice at PSBs, into parts of at least `target_bytes` but for the last.
+fn cut(
+    file: &Bytes,
+    config: &TraceConfig,
+    stream: &Stream,
+    mut slice: Slice,
+    target_bytes: u64,
+) -> Vec<Slice> {
+    let (mut parts, whole) = (Vec::new(), slice.range.clone());
+    let offset_of = |position: u64| {
+        let byte = position..position + 1;
+        stream.buffers_in(&byte).first().map_or(0, |buffer| buffer.file_range(&byte).start)
+    };
+    let mut trail = Trail::new(file, offset_of(whole.start));
+    // PSBs come at nearly even distances, so most of the way to the next need not be searched.
+    let mut shortest = None;
+    let cut_after = |start: u64, shortest: Option<u64>| {
+        let skipped = shortest.map_or(0, |length| length - length / 32);
+        let skipped = skipped.clamp(target_bytes, target_bytes.saturating_mul(4)).max(1);
+        start.saturating_add(skipped)..whole.end
+    };
+    while let Some(cut) =
+        first_sync_point(file, config, stream, cut_after(slice.range.start, shortest))
+    {
+        let length = cut.position - slice.range.start;
+        shortest = Some(shortest.map_or(length, |shortest| length.min(shortest)));
+        parts.push(Slice { range: slice.range.start..cut.position, ..slice });
+        (slice.range.start, slice.sync) = (cut.position, cut.position);
+        slice.time_ns = slice.time_ns.max(cut.time_ns.unwrap_or(0));
+        trail.reach(offset_of(cut.position));
+    }
+    parts.push(slice);
+    if whole.end - whole.start > target_bytes {
+        file.release_around(offset_of(whole.start)..offset_of(whole.end - 1));
+    }
+    parts
 }

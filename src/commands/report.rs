@@ -1,6 +1,7 @@
 //! `ptprof report`: turns a recording into a summary or a file.
 
 use std::io::{self, Write};
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -178,6 +179,8 @@ impl ReportOptions {
             _ = Summary::new(analysis, &profile).write_text(&screen, &mut out);
         }
 
+        // The process ends after this, which is quicker than freeing its many parts.
+        let profile = ManuallyDrop::new(profile);
         match format {
             Format::Summary => {
                 let screen =
@@ -190,7 +193,7 @@ impl ReportOptions {
             }
             Format::Callgrind => save(&path, |out| callgrind::write(analysis, &profile, out)),
             Format::FlameGraph | Format::Folded => {
-                let stacks = Stacks::new(analysis, (caller == Caller::Run).then_some(&profile));
+                let stacks = Stacks::new(analysis, (caller == Caller::Run).then_some(&*profile));
                 check(stacks.gaps(), stacks.is_empty())?;
                 save(&path, |out| match format {
                     Format::Folded => stacks.write_folded(out),

@@ -115,22 +115,32 @@ pub(crate) struct Lookup<'a, 'r> {
     /// The name of the function that `--within` picks.
     within: Option<&'a str>,
     is_within: FxHashMap<FunctionKey, bool>,
-    /// Most branches stay within the function that was asked about last.
-    latest: Option<(CodeAddress, Extent, FunctionKey)>,
+    /// Earlier answers, by the address asked about.
+    recent: Vec<Option<(CodeAddress, Extent, FunctionKey)>>,
+    /// The one used last. Most branches stay within that function.
+    latest: usize,
 }
 
 impl<'a, 'r> Lookup<'a, 'r> {
+    const RECENT: usize = 1 << 12;
+
     pub fn new(symbols: &'a Symbols<'r>, catalog: &'a Catalog, within: Option<&'a str>) -> Self {
-        Self { symbols, catalog, within, is_within: FxHashMap::default(), latest: None }
+        let recent = vec![None; Self::RECENT];
+        Self { symbols, catalog, within, is_within: FxHashMap::default(), recent, latest: 0 }
     }
 
     pub fn spot(&mut self, at: CodeAddress) -> Spot {
-        if let Some((asked, extent, function)) = &self.latest
-            && asked.object == at.object
-            && extent.range.start < at.address
-            && at.address < extent.range.end
-        {
-            return Spot { function: *function, role: extent.role, is_entry: false };
+        let slot = (at.address >> 6) as usize % Self::RECENT;
+        for slot in [self.latest, slot] {
+            if let Some((asked, extent, function)) = &self.recent[slot]
+                && asked.object == at.object
+                && (asked.address == at.address
+                    || extent.range.start < at.address && at.address < extent.range.end)
+            {
+                self.latest = slot;
+                let is_entry = extent.is_entry && asked.address == at.address;
+                return Spot { function: *function, role: extent.role, is_entry };
+            }
         }
         let extent = self.symbols.function_at(at);
         let tables = &mut *self.catalog.tables();
@@ -139,7 +149,7 @@ impl<'a, 'r> Lookup<'a, 'r> {
             FunctionKey(tables.functions.len() as u32 - 1)
         });
         let spot = Spot { function, role: extent.role, is_entry: extent.is_entry };
-        self.latest = Some((at, extent, function));
+        (self.recent[slot], self.latest) = (Some((at, extent, function)), slot);
         spot
     }
 

@@ -82,9 +82,23 @@ impl Effect {
         callees: 0,
     };
 
+    #[inline(always)]
+    pub fn is_none(&self) -> bool {
+        self.before as u32 | self.after as u32 | self.callees == 0
+    }
+
     /// The effect of a step, given that of each run.
-    pub fn of_step(step: &Step<'_>, of_runs: &[Self]) -> Self {
-        let mut effect = step.runs.last().map_or(Self::NONE, |last| of_runs[last.0 as usize]);
+    pub fn of_step(step: &Step<'_>, of_runs: &[Self], lookup: &Lookup<'_, '_>) -> Self {
+        let mut runs = step.runs.iter().rev().map(|run| of_runs[run.0 as usize]);
+        let mut effect = runs.next().unwrap_or(Self::NONE);
+        if effect.after == After::Forward
+            && let Some(entering) = runs.next()
+            && let Some(after) = entering.through_stub()
+        {
+            let edge =
+                lookup.edge_key(Edge { callee: effect.function, ..lookup.edge(entering.edge) });
+            effect = Self { after, edge, function: effect.function, ..entering };
+        }
         if let Some(arrival) = step.arrival {
             effect.returns_to = arrival.to.address;
             effect.before = match arrival.cause {
@@ -96,6 +110,15 @@ impl Effect {
             };
         }
         effect
+    }
+
+    /// If this leads to a stub, what it comes to once the stub has gone [`After::Forward`].
+    pub fn through_stub(&self) -> Option<After> {
+        match self.after {
+            After::CallStub => Some(After::Call),
+            After::JumpToStub => Some(After::TailCall),
+            _ => None,
+        }
     }
 
     pub fn of_run(run: &Run, lookup: &mut Lookup<'_, '_>) -> Self {

@@ -7,6 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::catalog::{Edge, EdgeKey, FunctionKey, Lookup};
 use super::effect::{After, Effect};
+use super::live::{Live, Opening};
 use super::seeds::Seeds;
 use super::stack::{Frame, Link, Stack};
 use super::stretches::{Note, Stretch};
@@ -37,14 +38,14 @@ pub(crate) struct Machine<'a, 'r> {
     pub notes: Vec<Note>,
     pub(super) distinct_stretches: FxHashSet<Arc<Stretch>>,
     /// How many visible frames each function has on the stack, by key.
-    functions: Vec<u32>,
-    edges: Vec<EdgeState>,
+    pub(super) functions: Vec<u32>,
+    pub(super) edges: Vec<EdgeState>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct EdgeState {
+pub(super) struct EdgeState {
     /// How many visible frames on the stack it has opened.
-    frames: u32,
+    pub frames: u32,
     /// For an edge to a stub, the edge that it turned out to be last time.
     forwarded: Option<(FunctionKey, EdgeKey)>,
 }
@@ -104,10 +105,9 @@ impl<'a, 'r> Machine<'a, 'r> {
         key
     }
 
-    /// How many visible frames of these functions are on the stack, in all.
-    #[inline(always)]
-    pub fn frames_of(&self, functions: &[FunctionKey; 4]) -> u32 {
-        functions.iter().map(|function| self.functions[function.0 as usize]).sum()
+    #[cold]
+    pub(super) fn make_room(&mut self) {
+        self.stack.frames.reserve(1);
     }
 
     /// Takes up a stack of no thread, on which to try out calls that return.
@@ -137,21 +137,6 @@ impl<'a, 'r> Machine<'a, 'r> {
         self.stack.has_time = true;
         self.stack.frames.iter_mut().for_each(|frame| frame.start.time_ns = clock.time_ns);
         0
-    }
-
-    /// Closes the frames that a return to `address` ends, if they are the newest.
-    #[inline(always)]
-    pub fn try_return(
-        &mut self,
-        address: u64,
-        clock: &Cost,
-        observer: &mut impl FrameObserver,
-    ) -> bool {
-        if self.top().return_address != address {
-            return false;
-        }
-        while self.close(clock, true, observer) == Link::Tail {}
-        true
     }
 
     /// Applies any effect of a run but [`After::Irregular`].
@@ -187,7 +172,7 @@ impl<'a, 'r> Machine<'a, 'r> {
         self.open_with(0, edge, function, link, return_address, clock, observer);
     }
 
-    #[inline(always)]
+    #[inline(never)]
     #[expect(clippy::too_many_arguments, reason = "they stay in registers")]
     pub(super) fn open_with(
         &mut self,
@@ -199,42 +184,22 @@ impl<'a, 'r> Machine<'a, 'r> {
         clock: &Cost,
         observer: &mut impl FrameObserver,
     ) {
-        let Frame { height, flags: caller, .. } = *self.top();
-        let mut frame =
-            Frame { start: *clock, return_address, edge, function, height, link, flags };
-        if caller & Frame::HIDDEN != 0 && !self.lookup.is_shown(function) {
-            frame.flags = Frame::HIDDEN | Frame::SILENT;
-        } else {
-            let of_function = &mut self.functions[function.0 as usize];
-            let of_edge = &mut self.edges[edge.0 as usize].frames;
-            frame.flags |= (u8::from(*of_function != 0) * Frame::NESTED)
-                | (u8::from(*of_edge != 0) * Frame::EDGE_NESTED)
-                | ((caller & Frame::NESTED) * Frame::CALLER_NESTED);
-            *of_function += 1;
-            *of_edge += 1;
-            frame.height += 1;
-            observer.open(&frame);
-        }
-        self.stack.frames.push(frame);
+        Live::new(self).open(
+            Opening { edge, function, link, return_address, flags },
+            clock,
+            observer,
+        );
     }
 
     /// Closes the top frame, which must not be the floor.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn close(
         &mut self,
         clock: &Cost,
         has_end: bool,
         observer: &mut impl FrameObserver,
     ) -> Link {
-        let (frame, below) = self.stack.frames.split_last().expect("there is a floor");
-        if frame.is_visible() {
-            self.functions[frame.function.0 as usize] -= 1;
-            self.edges[frame.edge.0 as usize].frames -= 1;
-            observer.close(frame, below, clock, has_end);
-        }
-        let (link, rest) = (frame.link, below.len());
-        self.stack.frames.truncate(rest);
-        link
+        Live::new(self).close(clock, has_end, observer)
     }
 
     #[cold]

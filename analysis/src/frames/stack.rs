@@ -79,6 +79,12 @@ impl Frame {
         self.height.saturating_sub(1)
     }
 
+    /// Whether this visible frame has none below it.
+    #[inline(always)]
+    pub(crate) fn is_outermost(&self) -> bool {
+        self.height == 1
+    }
+
     /// Whether a frame below is of the same function.
     pub fn is_nested(&self) -> bool {
         self.flags & Self::NESTED != 0

@@ -12,7 +12,7 @@ use crate::{Analysis, Cost};
 
 pub(super) fn profile(mut tally: Tally, analysis: &Analysis<'_>) -> Profile {
     let mut profile = Profile::default();
-    for runs in tally.runs.chunk_by(|a, b| a.start == b.start && a.block == b.block) {
+    for runs in tally.runs.chunk_by(|a, b| a.cmp_blocks(b).is_eq()) {
         add_block(&mut profile, runs);
         add_instructions(&mut profile.instructions, runs);
     }

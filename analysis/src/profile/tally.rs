@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ptprof_decoder::{
-    Block, Cause, CodeAddress, Event, ExitKind, Step, StepId, Steps, Target, ThreadId,
+    Block, BlockKey, Cause, CodeAddress, Event, ExitKind, Step, StepId, Steps, Target, ThreadId,
 };
 use rustc_hash::FxHashMap;
 
@@ -14,12 +14,18 @@ use crate::replay::Observer;
 
 /// The runs of one block to one exit.
 pub(super) struct RunCount {
-    /// The block's own start, here so that sorting need not follow the pointer.
-    pub start: CodeAddress,
+    /// Here so that sorting seldom has to follow the pointer.
+    pub key: BlockKey,
     pub block: Arc<Block>,
     pub instructions: u32,
     pub kind: ExitKind,
     pub count: ByNesting<u64>,
+}
+
+impl RunCount {
+    pub fn cmp_blocks(&self, other: &Self) -> std::cmp::Ordering {
+        self.key.compare(other.key).unwrap_or_else(|| self.block.cmp(&other.block))
+    }
 }
 
 pub(super) struct Tally {
@@ -37,9 +43,8 @@ pub(super) struct Tally {
     pub gaps: Vec<ThreadGap>,
     pub thread_instructions: Vec<u64>,
     thread: ThreadId,
-    /// The clock from which the current thread has been visible.
-    visible_since: Option<u64>,
-    is_always_visible: bool,
+    /// The clock at the latest switch, unless only some frames are visible. Then those count.
+    switched_at: Option<u64>,
 }
 
 /// Sorts `items`, which may be sorted stretches, and adds up those that are equal.
@@ -70,8 +75,7 @@ impl Tally {
             gaps: Vec::new(),
             thread_instructions: vec![0; threads],
             thread: ThreadId(0),
-            visible_since: None,
-            is_always_visible: true,
+            switched_at: None,
         }
     }
 
@@ -120,7 +124,7 @@ impl Tally {
         merge_equal(
             &mut self.runs,
             |a, b| {
-                let by_block = a.start.cmp(&b.start).then_with(|| a.block.cmp(&b.block));
+                let by_block = a.cmp_blocks(b);
                 by_block.then((a.instructions, a.kind).cmp(&(b.instructions, b.kind)))
             },
             |sum, run| sum.count += run.count,
@@ -132,10 +136,9 @@ impl Tally {
         );
     }
 
-    fn stop_counting(&mut self, clock: &Cost) {
-        if let Some(since) = self.visible_since.take() {
-            self.thread_instructions[self.thread.0 as usize] += clock.instructions - since;
-        }
+    #[cold]
+    fn count_since(&mut self, start: u64, now: u64) {
+        self.thread_instructions[self.thread.0 as usize] += now - start;
     }
 
     #[cold]
@@ -147,25 +150,16 @@ impl Tally {
 
 impl FrameObserver for Tally {
     fn switch(&mut self, thread: ThreadId, frames: &[Frame], clock: &Cost) {
-        self.stop_counting(clock);
         self.thread = thread;
-        self.is_always_visible = frames.first().is_none_or(|floor| !floor.is_hidden());
-        let is_visible = frames.last().is_none_or(|top| !top.is_hidden());
-        self.visible_since = is_visible.then_some(clock.instructions);
-    }
-
-    #[inline(always)]
-    fn open(&mut self, frame: &Frame) {
-        if !self.is_always_visible && frame.depth() == 0 {
-            self.visible_since.get_or_insert(frame.start.instructions);
-        }
+        let is_narrowed = frames.first().is_some_and(Frame::is_hidden);
+        self.switched_at = (!is_narrowed).then_some(clock.instructions);
     }
 
     #[inline(always)]
     fn close(&mut self, frame: &Frame, _below: &[Frame], clock: &Cost, _has_end: bool) {
         self.repeat_call(frame, clock, 1);
-        if !self.is_always_visible && frame.depth() == 0 {
-            self.stop_counting(clock);
+        if frame.is_outermost() && self.switched_at.is_none() {
+            self.count_since(frame.start.instructions, clock.instructions);
         }
     }
 }
@@ -225,7 +219,9 @@ impl Observer for Tally {
     }
 
     fn end_piece(&mut self, clock: &Cost, _: bool) {
-        self.stop_counting(clock);
+        if let Some(start) = self.switched_at {
+            self.count_since(start, clock.instructions);
+        }
     }
 
     fn retire(&mut self, counts: &mut dyn Iterator<Item = Self::Memo>, steps: &Steps) {
@@ -264,7 +260,7 @@ impl Observer for Tally {
             steps.runs().iter().zip(run_counts).filter(|(_, count)| count.total() > 0)
         {
             let (block, instructions, kind) = (run.block.clone(), run.instructions, run.kind);
-            self.runs.push(RunCount { start: block.start(), block, instructions, kind, count });
+            self.runs.push(RunCount { key: block.key(), block, instructions, kind, count });
             if let Some(Target { code: Some(to), .. }) = run.target {
                 self.transfers.push(Transfer { from: run.last().at, to, kind, count });
             }

@@ -1,9 +1,9 @@
 //! What a step means to the clock and the stack, worked out once.
 
-use ptprof_decoder::{Run, StepId, Steps};
+use ptprof_decoder::{Run, StepId, Steps, prefetch};
 
 use crate::Cost;
-use crate::frames::{After, Before, Effect, FrameObserver, Machine};
+use crate::frames::{After, Before, Effect, FrameObserver, Live, Lookup, Machine};
 
 #[derive(Clone, Copy)]
 pub(super) struct Meaning {
@@ -24,13 +24,14 @@ impl Meaning {
         steps: &Steps,
         run_counts: &[[u32; 4]],
         run_effects: Option<&[Effect]>,
+        lookup: &Lookup<'_, '_>,
     ) -> Self {
         let step = steps.step(id);
         let counts = step.runs.iter().fold([0; 4], |sum, run| {
             std::array::from_fn(|index| sum[index] + run_counts[run.0 as usize][index])
         });
         let mut effect =
-            run_effects.map_or(Effect::NONE, |of_runs| Effect::of_step(&step, of_runs));
+            run_effects.map_or(Effect::NONE, |of_runs| Effect::of_step(&step, of_runs, lookup));
         if step.tick.is_some() {
             effect.after = After::Tick;
         }
@@ -57,39 +58,57 @@ pub(super) struct Known<M> {
 /// by itself, as it mispredicts what the steps before do.
 #[inline(always)]
 pub(super) fn prefetch_ahead<M>(known: &[Known<M>], coming: &[StepId]) {
-    #[cfg(target_arch = "x86_64")]
     if let Some(id) = coming.get(16) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a prefetch does not fault, whatever its address.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(known.as_ptr().wrapping_add(id.0 as usize).cast()) };
+        prefetch(known.as_ptr().wrapping_add(id.0 as usize));
     }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = (known, coming);
 }
 
 /// Applies a step's arrival.
 #[inline(always)]
 pub(super) fn before(
-    machine: &mut Machine<'_, '_>,
+    live: &mut Live<'_, '_, '_>,
     effect: &Effect,
     id: StepId,
     steps: &Steps,
     clock: &Cost,
     observer: &mut impl FrameObserver,
 ) {
-    let has_returned =
-        effect.before == Before::Return && machine.try_return(effect.returns_to, clock, observer);
-    if !has_returned
-        && let Some(arrival) = steps.step(*steps.parts(id).first().unwrap_or(&id)).arrival
-    {
-        // The copy keeps the caller's clock in registers.
-        machine.arrive(arrival, &{ *clock }, observer);
+    if effect.before != Before::Return || !live.try_return(effect.returns_to, clock, observer) {
+        live.with_machine(|machine| arrive(machine, id, steps, clock, observer));
+    }
+}
+
+#[cold]
+fn arrive(
+    machine: &mut Machine<'_, '_>,
+    id: StepId,
+    steps: &Steps,
+    clock: &Cost,
+    observer: &mut impl FrameObserver,
+) {
+    if let Some(arrival) = steps.step(*steps.parts(id).first().unwrap_or(&id)).arrival {
+        machine.arrive(arrival, clock, observer);
     }
 }
 
 /// Applies a step's last run.
 #[inline(always)]
 pub(super) fn after(
+    live: &mut Live<'_, '_, '_>,
+    effect: &Effect,
+    id: StepId,
+    steps: &Steps,
+    clock: &Cost,
+    observer: &mut impl FrameObserver,
+) {
+    if !live.try_call(effect, clock, observer) {
+        live.with_machine(|machine| leave(machine, effect, id, steps, clock, observer));
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn leave(
     machine: &mut Machine<'_, '_>,
     effect: &Effect,
     id: StepId,
@@ -100,6 +119,6 @@ pub(super) fn after(
     if effect.after != After::Irregular {
         machine.after(effect, clock, observer);
     } else if let Some(&last) = steps.step(*steps.parts(id).last().unwrap_or(&id)).runs.last() {
-        machine.leave(steps.run(last), effect, &{ *clock }, observer);
+        machine.leave(steps.run(last), effect, clock, observer);
     }
 }

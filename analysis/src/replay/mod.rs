@@ -12,7 +12,7 @@ mod worker;
 use std::ops::ControlFlow;
 
 use ptprof_decoder::{
-    Batch, DecodeOptions, Event, InOrder, Step, StepId, Steps, ThreadId, Turn, decode,
+    Batch, DecodeOptions, Event, InOrder, Phrasing, Step, StepId, Steps, ThreadId, Turn, decode,
 };
 
 use crate::frames::{Frame, FrameObserver, Lookup, Machine, Note, Seeds, Stack};
@@ -181,7 +181,11 @@ impl Analysis<'_> {
         let options = DecodeOptions {
             turns: Some(&is_wanted),
             ticks: needs.time,
-            phrases: O::ADDS_UP && scope.within.is_none(),
+            phrasing: match needs.frames {
+                _ if !O::ADDS_UP || scope.within.is_some() => Phrasing::None,
+                true => Phrasing::Framed,
+                false => Phrasing::Any,
+            },
             batch_bytes: needs.batch_bytes,
             ..DecodeOptions::default()
         };

@@ -8,9 +8,7 @@ use ptprof_decoder::{StepId, Steps};
 use super::Observer;
 use super::meaning::{Known, Meaning, after, before};
 use crate::Cost;
-use crate::frames::{
-    After, Before, Edge, Effect, Frame, FrameObserver, FunctionKey, Lookup, Machine,
-};
+use crate::frames::{After, Before, Effect, Frame, FrameObserver, FunctionKey, Live, Machine};
 
 /// Part of the list of the functions that a phrase calls, padded with repeats.
 struct Callees {
@@ -21,41 +19,25 @@ struct Callees {
 
 #[derive(Default)]
 pub(super) struct Phrases {
-    /// Those that are taken as one step, each with the number of its parts up to its last effect.
-    ids: Vec<(StepId, usize)>,
+    /// Those that are taken as one step.
+    ids: Vec<StepId>,
     /// Numbered from 1.
     callees: Vec<Callees>,
 }
 
 impl Phrases {
-    pub fn learn<M>(
-        &mut self,
-        id: StepId,
-        parts: &[StepId],
-        known: &[Known<M>],
-        lookup: &Lookup<'_, '_>,
-    ) -> Meaning {
+    pub fn learn<M>(&mut self, id: StepId, parts: &[StepId], known: &[Known<M>]) -> Meaning {
         let parts: Vec<_> = parts.iter().map(|part| known[part.0 as usize].meaning).collect();
         let mut whole = parts[parts.len() - 1].effect;
-        let mut inner = &parts[..];
-        if let [.., Meaning { effect: call, .. }, _] = parts[..]
-            && (call.after, whole.before, whole.after)
-                == (After::CallStub, Before::Nothing, After::Forward)
-        {
-            let edge = lookup.edge_key(Edge { callee: whole.function, ..lookup.edge(call.edge) });
-            (whole.after, whole.edge, whole.return_address) =
-                (After::Call, edge, call.return_address);
-            inner = &parts[..parts.len() - 1];
-        }
         let sum = |index: usize| {
             parts.iter().try_fold(0_u32, |sum, part| sum.checked_add(part.counts[index]))
         };
         // The other counts are no larger than the first.
-        let Some(mut functions) = inner_callees(inner).filter(|_| sum(0).is_some()) else {
+        let Some(mut functions) = inner_callees(&parts).filter(|_| sum(0).is_some()) else {
             whole.before = Before::Parts;
             return Meaning { counts: [0; 4], effect: whole };
         };
-        self.ids.push((id, inner.len()));
+        self.ids.push(id);
         (whole.before, whole.returns_to) = (parts[0].effect.before, parts[0].effect.returns_to);
         functions.sort_unstable_by_key(|function| function.0);
         functions.dedup();
@@ -69,10 +51,10 @@ impl Phrases {
 
     /// Whether a function of the list that [`Effect::callees`] names is on the stack.
     #[inline(always)]
-    pub fn would_recurse(&self, mut number: u32, machine: &Machine<'_, '_>) -> bool {
+    pub fn would_recurse(&self, mut number: u32, live: &mut Live<'_, '_, '_>) -> bool {
         while number != 0 {
             let callees = &self.callees[number as usize - 1];
-            if machine.frames_of(&callees.functions) != 0 {
+            if live.has_any(&callees.functions) {
                 return true;
             }
             number = callees.more;
@@ -90,7 +72,8 @@ impl Phrases {
     ) {
         for is_nested in [false, true] {
             machine.take_up_stage(is_nested);
-            for &(id, inner) in &self.ids {
+            let mut live = Live::new(machine);
+            for &id in &self.ids {
                 let times = O::repeats(&known[id.0 as usize].memo, is_nested);
                 let parts = if times == 0 { &[] } else { steps.parts(id) };
                 let (mut clock, mut repeater) =
@@ -98,15 +81,16 @@ impl Phrases {
                 for (index, &part) in parts.iter().enumerate() {
                     let Known { meaning, memo } = &mut known[part.0 as usize];
                     if index > 0 && meaning.effect.before != Before::Nothing {
-                        before(machine, &meaning.effect, part, steps, &clock, &mut repeater);
+                        before(&mut live, &meaning.effect, part, steps, &clock, &mut repeater);
                     }
-                    O::repeat_step(memo, machine.top(), times);
+                    O::repeat_step(memo, live.top(), times);
                     meaning.advance(&mut clock);
-                    if index + 1 < inner {
-                        after(machine, &meaning.effect, part, steps, &clock, &mut repeater);
+                    if index + 1 < parts.len() {
+                        after(&mut live, &meaning.effect, part, steps, &clock, &mut repeater);
                     }
                 }
             }
+            drop(live);
             machine.put_away();
         }
     }

@@ -4,7 +4,7 @@ use ptprof_decoder::{Batch, Event, StepId, Steps};
 
 use super::meaning::{Known, after, before, prefetch_ahead};
 use crate::Cost;
-use crate::frames::{After, Before, Machine, Stack};
+use crate::frames::{After, Before, Live, Machine, Stack};
 
 #[derive(Clone, Copy)]
 enum Part {
@@ -135,12 +135,22 @@ impl Skeleton {
                     let mut clock = absolute(bone.clock);
                     let effect = |id: StepId| &known[id.0 as usize].meaning.effect;
                     match bone.part {
-                        Part::Before(id) => {
-                            before(machine, effect(id), id, batch.steps, &clock, &mut ())
-                        }
-                        Part::After(id) => {
-                            after(machine, effect(id), id, batch.steps, &clock, &mut ())
-                        }
+                        Part::Before(id) => before(
+                            &mut Live::new(machine),
+                            effect(id),
+                            id,
+                            batch.steps,
+                            &clock,
+                            &mut (),
+                        ),
+                        Part::After(id) => after(
+                            &mut Live::new(machine),
+                            effect(id),
+                            id,
+                            batch.steps,
+                            &clock,
+                            &mut (),
+                        ),
                         Part::Tick => _ = machine.tick(clock.time_ns, &mut clock),
                         Part::End => machine.end(&clock, &mut ()),
                     }

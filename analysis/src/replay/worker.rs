@@ -3,15 +3,18 @@
 use std::ops::ControlFlow;
 use std::slice::Iter;
 
-use ptprof_decoder::{Batch, Consumer, Event, InOrder, Piece, Run, StepId, Steps, ThreadId};
+use ptprof_decoder::{
+    Batch, Consumer, Event, InOrder, Piece, Run, StepId, Steps, ThreadId, make_room,
+};
 use rustc_hash::FxHashMap;
 
 use super::Observer;
 use super::meaning::{Known, Meaning, after, before, prefetch_ahead};
 use super::phrases::Phrases;
 use super::survey::Skeleton;
+use crate::Cost;
 use crate::analysis::Progress;
-use crate::frames::{After, Before, Effect, Machine, Note, Stack};
+use crate::frames::{After, Before, Effect, Live, Machine, Note, Stack};
 
 pub(super) struct Shared<'a> {
     /// Each thread's stack after the batches so far, and their notes on stretches.
@@ -56,10 +59,12 @@ impl<'a, 'r, O: Observer> Worker<'a, 'r, O> {
         self.run_counts
             .extend(steps.runs()[self.run_counts.len()..].iter().map(Meaning::counts_of));
         let run_effects = self.shared.has_frames.then_some(&self.run_effects[..]);
+        let new = steps.step_count() - self.known.len();
+        make_room(&mut self.known, new);
         for id in (self.known.len() as u32..steps.step_count() as u32).map(StepId) {
             let meaning = match steps.parts(id) {
-                [] => Meaning::of(id, steps, &self.run_counts, run_effects),
-                parts => self.phrases.learn(id, parts, &self.known, &self.machine.lookup),
+                [] => Meaning::of(id, steps, &self.run_counts, run_effects, &self.machine.lookup),
+                parts => self.phrases.learn(id, parts, &self.known),
             };
             self.known.push(Known { meaning, memo: self.observer.learn(&steps.step(id), steps) });
         }
@@ -102,18 +107,48 @@ impl<'a, 'r, O: Observer> Worker<'a, 'r, O> {
 
     fn play_steps(&mut self, ids: &[StepId], times: &mut Iter<'_, u64>, steps: &Steps) {
         let mut ids = ids.iter();
-        while let Some((phrase, has_arrived)) = self.play_whole::<true>(&mut ids, times, steps) {
+        while let Some((phrase, has_arrived)) = self.play_whole(&mut ids, times, steps) {
             let (arrived, rest) = steps.parts(phrase).split_at(has_arrived.into());
-            if has_arrived {
-                self.play_whole::<false>(&mut arrived.iter(), times, steps);
+            for &id in arrived {
+                let meaning = &mut self.known[id.0 as usize].meaning;
+                let before = std::mem::replace(&mut meaning.effect.before, Before::Nothing);
+                self.play_whole(&mut [id].iter(), times, steps);
+                self.known[id.0 as usize].meaning.effect.before = before;
             }
-            self.play_whole::<true>(&mut rest.iter(), times, steps);
+            self.play_whole(&mut rest.iter(), times, steps);
         }
     }
 
     /// Stops at a phrase that must be taken part by part, and says whether its arrival is done.
     #[inline(never)]
-    fn play_whole<const ARRIVES: bool>(
+    fn play_whole(
+        &mut self,
+        ids: &mut Iter<'_, StepId>,
+        times: &mut Iter<'_, u64>,
+        steps: &Steps,
+    ) -> Option<(StepId, bool)> {
+        #[cfg(target_arch = "x86_64")]
+        if O::ADDS_UP && is_x86_feature_detected!("avx2") {
+            // SAFETY: the processor has the feature.
+            return unsafe { self.play_with_avx2(ids, times, steps) };
+        }
+        self.play_loop(ids, times, steps)
+    }
+
+    /// One vector then holds a clock's four counts.
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    fn play_with_avx2(
+        &mut self,
+        ids: &mut Iter<'_, StepId>,
+        times: &mut Iter<'_, u64>,
+        steps: &Steps,
+    ) -> Option<(StepId, bool)> {
+        self.play_loop(ids, times, steps)
+    }
+
+    #[inline(always)]
+    fn play_loop(
         &mut self,
         ids: &mut Iter<'_, StepId>,
         times: &mut Iter<'_, u64>,
@@ -121,40 +156,58 @@ impl<'a, 'r, O: Observer> Worker<'a, 'r, O> {
     ) -> Option<(StepId, bool)> {
         let Self { machine, observer, known, phrases, .. } = self;
         let (known, mut rest) = (&mut known[..], ids.clone());
-        let mut clock = machine.stack.clock;
-        let blocked = loop {
-            let Some(&id) = rest.next() else { break None };
-            prefetch_ahead(known, rest.as_slice());
-            let Known { meaning, memo } = &mut known[id.0 as usize];
+        // The counts are added up in a register, and passed on through memory that the compiler
+        // cannot see into. Otherwise it would take the vector apart.
+        let (mut sum, mut clock) = (machine.stack.clock, machine.stack.clock);
+        let clock = std::hint::black_box(&mut clock);
+        let mut live = Live::new(machine);
+        let blocked = 'steps: loop {
+            let frame = live.top();
+            let (id, meaning, memo) = loop {
+                let Some(&id) = rest.next() else { break 'steps None };
+                prefetch_ahead(known, rest.as_slice());
+                let Known { meaning, memo } = &mut known[id.0 as usize];
+                if !O::ADDS_UP || !meaning.effect.is_none() || frame.is_hidden() {
+                    break (id, meaning, memo);
+                }
+                observer.step(memo, frame, &sum);
+                meaning.advance(&mut sum);
+            };
+            *clock = Cost { time_ns: clock.time_ns, ..sum };
             let effect = &meaning.effect;
-            if ARRIVES && effect.before != Before::Nothing {
+            if effect.before != Before::Nothing {
                 if effect.before == Before::Parts {
                     break Some((id, false));
                 }
-                before(machine, effect, id, steps, &clock, observer);
+                before(&mut live, effect, id, steps, clock, observer);
             }
-            if O::ADDS_UP && effect.callees != 0 && phrases.would_recurse(effect.callees, machine) {
+            if O::ADDS_UP && effect.callees != 0 && phrases.would_recurse(effect.callees, &mut live)
+            {
                 break Some((id, true));
             }
-            let frame = machine.top();
+            let frame = live.top();
             // These are read first, or they would have to wait for what the observer writes.
-            let (start, last) = (clock, effect.after);
-            meaning.advance(&mut clock);
+            let (start, last) = (*clock, effect.after);
+            meaning.advance(&mut sum);
+            *clock = Cost { time_ns: clock.time_ns, ..sum };
             if !frame.is_hidden() {
                 observer.step(memo, frame, &start);
             }
             match last {
                 After::Nothing => {}
                 After::Tick => {
-                    let elapsed_ns = machine.tick(times.next().copied().unwrap_or(0), &mut clock);
-                    if !machine.top().is_hidden() {
-                        observer.tick(id, elapsed_ns, machine.top(), &clock);
+                    let (time_ns, mut later) = (times.next().copied().unwrap_or(0), *clock);
+                    let elapsed_ns = live.with_machine(|it| it.tick(time_ns, &mut later));
+                    clock.time_ns = later.time_ns;
+                    if !live.top().is_hidden() {
+                        observer.tick(id, elapsed_ns, live.top(), &later);
                     }
                 }
-                _ => after(machine, effect, id, steps, &clock, observer),
+                _ => after(&mut live, effect, id, steps, clock, observer),
             }
         };
-        (machine.stack.clock, *ids) = (clock, rest);
+        drop(live);
+        (machine.stack.clock, *ids) = (Cost { time_ns: clock.time_ns, ..sum }, rest);
         blocked
     }
 }
@@ -163,6 +216,13 @@ impl<O: Observer> Consumer for Worker<'_, '_, O> {
     fn ends_step(&mut self, run: &Run) -> bool {
         self.shared.has_frames
             && Effect::of_run(run, &mut self.machine.lookup).after != After::Nothing
+    }
+
+    fn passes_through(&mut self, entering: &Run, stub: &Run) -> bool {
+        let lookup = &mut self.machine.lookup;
+        !self.shared.has_frames
+            || Effect::of_run(entering, lookup).through_stub().is_some()
+                && Effect::of_run(stub, lookup).after == After::Forward
     }
 
     fn consume(&mut self, batch: &Batch<'_>) -> ControlFlow<()> {

@@ -1,16 +1,14 @@
 //! Decodes the slices of one batch, several at a time.
 
+use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
 
 use super::engine::Engine;
 use super::follower::Shared;
-use super::hot::replay;
+use super::hot::{LANES, LOGGED_PHRASES, PHRASES, SINGLES, replay};
 use super::lane::{Lane, TimeNeeds};
 use super::leg::Drafts;
 use crate::Slice;
-
-/// Four lanes hide the latency of the second-level cache. More help with large programs.
-const LANES: usize = 6;
 
 /// Leaves a draft for each slice in `drafts`, in order.
 pub(super) fn decode_slices(
@@ -27,14 +25,16 @@ pub(super) fn decode_slices(
         }
     }
     let mut lanes: Vec<Lane<'_>> = Vec::with_capacity(LANES);
+    let most = if shared.engine.table.is_large() { LANES } else { LANES / 2 };
     loop {
         lanes.retain_mut(|lane| {
             let follower = &lane.follower;
-            let is_ready =
-                !follower.track.has_missed && !follower.is_looping() && shared.engine.has_keys();
+            let is_ready = !follower.track.has_missed
+                && follower.overrun().is_none()
+                && shared.engine.has_keys();
             is_ready || prepare(lane, shared, drafts)
         });
-        while lanes.len() < LANES
+        while lanes.len() < most
             && let Some(stretch) = stretches.next()
         {
             let mut lane = Lane::new(shared, &stretch, needs, drafts);
@@ -42,14 +42,26 @@ pub(super) fn decode_slices(
                 lanes.push(lane);
             }
         }
-        match lanes.len() {
-            0 => break,
-            _ if !shared.engine.has_keys() => {}
-            1 => advance::<1>(shared.engine, &mut lanes),
-            2 | 3 => advance::<2>(shared.engine, &mut lanes),
-            4..LANES => advance::<4>(shared.engine, &mut lanes),
-            _ => advance::<LANES>(shared.engine, &mut lanes),
+        if lanes.is_empty() {
+            break;
         }
+        let mut tracks: ArrayVec<_, LANES> =
+            lanes.iter_mut().map(|lane| &mut lane.follower.track).collect();
+        match &mut *shared.engine {
+            engine if !engine.has_keys() => {}
+            Engine { trainer: None, table, .. } => _ = replay::<SINGLES>(table, &mut tracks),
+            Engine { trainer: Some(trainer), table, .. } => {
+                let moves = match (trainer.is_sampling(), trainer.do_phrases_pay) {
+                    (true, _) => replay::<LOGGED_PHRASES>(table, &mut tracks),
+                    (false, true) => replay::<PHRASES>(table, &mut tracks),
+                    (false, false) => replay::<SINGLES>(table, &mut tracks),
+                };
+                trainer.count(moves, &mut tracks);
+            }
+        }
+    }
+    if let Engine { trainer: Some(trainer), table, graph, .. } = shared.engine {
+        trainer.learn(table, &mut graph.steps, shared.boundaries);
     }
     drafts.finished.sort_unstable_by_key(|(slice, _)| *slice);
 }
@@ -57,20 +69,10 @@ pub(super) fn decode_slices(
 /// Returns whether the lane has more work for the hot loop.
 fn prepare<'r>(lane: &mut Lane<'r>, shared: &mut Shared<'_, 'r>, drafts: &mut Drafts) -> bool {
     let has_work = lane.prepare(shared, drafts);
-    if has_work && let Engine { trainer: Some(trainer), table, graph, .. } = shared.engine {
-        trainer.offer(&mut lane.follower.track, table, &mut graph.steps, shared.ends_step);
+    if !has_work && let Some(trainer) = &mut shared.engine.trainer {
+        trainer.keep(&mut lane.follower.track);
     }
     has_work
-}
-
-/// Runs the hot loop on the newest `COUNT` lanes, which have the most left to do.
-fn advance<const COUNT: usize>(engine: &Engine<'_>, lanes: &mut [Lane<'_>]) {
-    let lanes = lanes.last_chunk_mut::<COUNT>().expect("there are that many");
-    let tracks = lanes.each_mut().map(|lane| &mut lane.follower.track);
-    match engine.trainer {
-        Some(_) => replay::<COUNT, true>(&engine.table, tracks),
-        None => replay::<COUNT, false>(&engine.table, tracks),
-    }
 }
 
 /// Groups the slices that one lane should read in a row: a slice that does not begin at a PSB

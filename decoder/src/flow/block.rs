@@ -125,7 +125,32 @@ pub struct Block {
     bitness: u8,
 }
 
+/// Enough of a block to put most in order.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockKey {
+    start: CodeAddress,
+    /// The number of instructions and the bitness, if all lie in one object.
+    shape: Option<(u32, u8)>,
+}
+
+impl BlockKey {
+    /// The order of the two blocks, unless it takes more to tell.
+    #[inline]
+    pub fn compare(self, other: Self) -> Option<Ordering> {
+        match self.start.cmp(&other.start) {
+            Ordering::Equal => Some(self.shape?.cmp(&other.shape?)),
+            order => Some(order),
+        }
+    }
+}
+
 impl Block {
+    /// Its key.
+    pub fn key(&self) -> BlockKey {
+        let shape = self.seams.is_empty().then_some((self.instruction_count(), self.bitness));
+        BlockKey { start: self.start, shape }
+    }
+
     /// The address of its entry.
     pub fn start(&self) -> CodeAddress {
         self.start

@@ -10,6 +10,7 @@ use super::engine::Engine;
 use super::follower::Shared;
 use super::lane::TimeNeeds;
 use super::leg::Drafts;
+use super::phrase::Phrasing;
 use super::piece::Piece;
 use super::step::{Run, Steps};
 use super::stitch::Seam;
@@ -22,8 +23,8 @@ pub struct DecodeOptions<'a> {
     pub turns: Option<&'a (dyn Fn(&Turn) -> bool + Sync)>,
     /// Whether steps carry the trace's timestamps.
     pub ticks: bool,
-    /// Whether pieces may hold phrases: see [`Steps::parts`]. That is several times faster.
-    pub phrases: bool,
+    /// Which steps may be joined: see [`Steps::parts`]. That is several times faster.
+    pub phrasing: Phrasing,
     /// About how many bytes of trace make a slice.
     pub slice_bytes: u64,
     /// About how many bytes of trace make a batch.
@@ -35,7 +36,7 @@ impl Default for DecodeOptions<'_> {
         Self {
             turns: None,
             ticks: false,
-            phrases: false,
+            phrasing: Phrasing::None,
             slice_bytes: 16 << 10,
             batch_bytes: 1 << 20,
         }
@@ -47,6 +48,12 @@ pub trait Consumer: Send {
     /// Whether a run that ends in a jump of any kind must be the last of its step, and of its
     /// phrase unless a call in that encloses it. The answer may depend only on that instruction and its target.
     fn ends_step(&mut self, _run: &Run) -> bool {
+        false
+    }
+
+    /// Whether a step may go on past a call or jump, to end at the indirect jump that is all of the
+    /// stub there. The answer may depend only on those two instructions and their targets.
+    fn passes_through(&mut self, _entering: &Run, _stub: &Run) -> bool {
         false
     }
 
@@ -139,7 +146,7 @@ pub fn decode<C: Consumer>(
     let job = Job {
         recording,
         needs: TimeNeeds { ticks: options.ticks, versions },
-        phrases: options.phrases,
+        phrasing: options.phrasing,
         total_bytes: size(&slices),
         slices,
         last_slices,
@@ -166,7 +173,7 @@ fn size(slices: &[Slice]) -> u64 {
 struct Job<'r> {
     recording: &'r Recording,
     needs: TimeNeeds,
-    phrases: bool,
+    phrasing: Phrasing,
     slices: Vec<Slice>,
     total_bytes: u64,
     /// By thread.
@@ -192,7 +199,7 @@ impl Drop for Alarm<'_> {
 impl Job<'_> {
     fn work(&self, consumer: &mut impl Consumer) {
         let _alarm = Alarm(&self.has_failed);
-        let mut engine = Engine::new(self.recording, self.phrases);
+        let mut engine = Engine::new(self.recording, self.phrasing);
         let mut drafts = Drafts::default();
         while !self.is_stopped.load(Relaxed) {
             let index = self.next_batch.fetch_add(1, Relaxed);
@@ -200,12 +207,12 @@ impl Job<'_> {
             let slices = &self.slices[first..end];
             if engine.is_full() {
                 consumer.retire(&engine.graph.steps);
-                engine = Engine::new(self.recording, self.phrases);
+                engine = Engine::new(self.recording, self.phrasing);
             }
 
-            let ends_step = &mut |run: &Run| consumer.ends_step(run);
+            engine.begin_batch(size(slices));
             decode_slices(
-                &mut Shared { engine: &mut engine, ends_step },
+                &mut Shared { engine: &mut engine, boundaries: consumer },
                 slices,
                 self.needs,
                 &mut drafts,
@@ -214,6 +221,7 @@ impl Job<'_> {
                 self.recording.release(slice.stream, slice.range.clone());
             }
 
+            engine.end_batch();
             let pieces: Vec<_> = self.seams.enter(index, &self.has_failed, |seams| {
                 let pieces = drafts.finished.drain(..).map(|(number, mut draft)| {
                     let slice = &slices[number];

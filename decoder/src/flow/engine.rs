@@ -2,9 +2,9 @@
 
 use rustc_hash::FxHashMap;
 
-use super::cache::{Key, Move, Table};
-use super::graph::{EndsStep, Graph, StateId};
-use super::phrases::Trainer;
+use super::cache::{Key, Slot, Table};
+use super::graph::{Boundaries, Graph, StateId};
+use super::phrase::{Phrasing, Trainer};
 use super::step::RunId;
 use super::tokens::Token;
 use super::walker::{Cursor, Input, Transition, walk};
@@ -19,6 +19,10 @@ pub(super) struct Engine<'r> {
     /// The others: those on rare inputs, with rare outcomes, or through code that changes.
     rare: FxHashMap<(Cursor, Input), Transition>,
     runs: Vec<RunId>,
+    /// How many more steps the batch's slices may make than their sizes allow.
+    pub spare_steps: usize,
+    /// It has run out of its allowance, and remembers the failures that followed.
+    is_spoilt: bool,
 }
 
 impl<'r> Engine<'r> {
@@ -26,15 +30,27 @@ impl<'r> Engine<'r> {
     /// compiler needs about half as many.
     const LIMIT: usize = 1 << 20;
 
-    pub fn new(recording: &'r Recording, phrases: bool) -> Self {
+    pub fn new(recording: &'r Recording, phrasing: Phrasing) -> Self {
         let (graph, table) = (Graph::new(recording), Table::new());
         Self {
             graph,
             table,
-            trainer: phrases.then(Trainer::new),
+            trainer: Trainer::new(phrasing),
             rare: FxHashMap::default(),
             runs: Vec::new(),
+            spare_steps: 0,
+            is_spoilt: false,
         }
+    }
+
+    /// Bounds the work on a batch of this much trace. A compiler's takes a hundredth of that.
+    pub fn begin_batch(&mut self, bytes: u64) {
+        self.graph.allowance = (1 << 27) + 64 * bytes;
+        self.spare_steps = 1 << 24;
+    }
+
+    pub fn end_batch(&mut self) {
+        self.is_spoilt |= std::mem::replace(&mut self.graph.allowance, u64::MAX) == 0;
     }
 
     pub fn is_full(&self) -> bool {
@@ -42,6 +58,7 @@ impl<'r> Engine<'r> {
         transitions.max(self.graph.state_count()) > Self::LIMIT
             || self.graph.instructions > 64 * Self::LIMIT as u64
             || self.graph.targets.is_full()
+            || self.is_spoilt
     }
 
     /// Whether the table can be used. It takes a pathological batch to outgrow it.
@@ -64,17 +81,17 @@ impl<'r> Engine<'r> {
         input: Input,
         token: Option<Token>,
         time_ns: u64,
-        ends_step: EndsStep<'_>,
+        boundaries: Boundaries<'_>,
     ) -> Transition {
         if let Some(known) = self.rare.get(&(cursor, input))
             && known.validity.contains(time_ns)
         {
             return known.clone();
         }
-        let transition = walk(&mut self.graph, &mut self.runs, cursor, input, time_ns, ends_step);
+        let transition = walk(&mut self.graph, &mut self.runs, cursor, input, time_ns, boundaries);
         let token = token.filter(|_| transition.validity == Validity::ALWAYS && self.has_keys());
-        match token.and_then(|token| Some((token, Move::new(token, &transition)?))) {
-            Some((token, single)) => self.table.insert(Key::new(cursor, token), single),
+        match token.and_then(|token| Slot::new(Key::new(cursor, token), &transition)) {
+            Some(slot) => self.table.insert(slot),
             None => _ = self.rare.insert((cursor, input), transition.clone()),
         }
         transition

@@ -2,7 +2,7 @@
 //! thread rests while nothing is traced.
 
 use super::engine::Engine;
-use super::graph::{EndsStep, Entry, Graph, StateId};
+use super::graph::{Boundaries, Entry, Graph, StateId};
 use super::hot::{Returns, Track};
 use super::piece::{Event, Gap, GapReason};
 use super::step::{Cause, StepId, Target};
@@ -14,7 +14,7 @@ use crate::SpaceId;
 /// What the lanes of a worker share.
 pub(super) struct Shared<'a, 'r> {
     pub engine: &'a mut Engine<'r>,
-    pub ends_step: EndsStep<'a>,
+    pub boundaries: Boundaries<'a>,
 }
 
 /// How a thread was left when it was last followed.
@@ -72,6 +72,8 @@ pub(super) struct Follower {
     pub now_ns: u64,
     /// Whether `now_ns` came from the trace.
     pub has_time: bool,
+    /// How long the draft may get.
+    pub most_steps: usize,
     /// `None` while the thread is being followed, at the track's cursor.
     rest: Option<Rest>,
     /// Set while the next token waits for a deferred TIP that has not been read.
@@ -88,6 +90,7 @@ impl Follower {
             tokens: Queue::new(),
             returns: Returns::new(),
             steps: Vec::new(),
+            log: Vec::new(),
             has_missed: false,
             silent_steps: 0,
         };
@@ -98,6 +101,7 @@ impl Follower {
             space,
             now_ns: 0,
             has_time: false,
+            most_steps: usize::MAX,
             rest,
             is_stalled: false,
             start,
@@ -119,9 +123,12 @@ impl Follower {
         self.rest == Some(Rest::Lost)
     }
 
-    /// Whether the thread has made too many steps without using a token.
-    pub fn is_looping(&self) -> bool {
-        self.track.silent_steps > LONGEST_SILENT_WALK
+    /// Why the thread cannot be followed further, if it has made too many steps for its tokens.
+    pub fn overrun(&self) -> Option<GapReason> {
+        if self.track.silent_steps > LONGEST_SILENT_WALK {
+            return Some(GapReason::EndlessLoop);
+        }
+        (self.track.steps.len() > self.most_steps).then_some(GapReason::TooMuchWork)
     }
 
     pub fn forget_returns(&mut self) {
@@ -256,10 +263,11 @@ impl Follower {
         self.settle(&mut shared.engine.graph);
         let mut cursor = self.track.cursor;
         for _ in (0..LONGEST_SILENT_WALK).take_while(|_| self.is_following()) {
+            shared.engine.graph.spend(1);
             let transition =
-                shared.engine.transition(cursor, input, None, self.now_ns, shared.ends_step);
+                shared.engine.transition(cursor, input, None, self.now_ns, shared.boundaries);
             match transition.outcome {
-                Outcome::Again(_) => cursor = transition.next,
+                Outcome::Again(_) if shared.engine.graph.allowance > 0 => cursor = transition.next,
                 outcome => return Some(outcome),
             }
         }
@@ -278,6 +286,9 @@ impl Follower {
     pub fn feed(&mut self, shared: &mut Shared<'_, '_>, mut input: Input) {
         self.is_stalled = false;
         for _ in 0..LONGEST_SILENT_WALK {
+            if self.track.steps.len() > self.most_steps {
+                return self.lose(&mut shared.engine.graph, GapReason::TooMuchWork);
+            }
             match self.step(shared, input, None) {
                 Some(Outcome::Again(rest)) => input = rest,
                 _ => return,
@@ -289,9 +300,9 @@ impl Follower {
     /// Does what the hot loop cannot with the queued tokens. Returns whether it has work then.
     pub fn prepare(&mut self, shared: &mut Shared<'_, '_>) -> bool {
         while let Some(&token) = self.track.tokens.pending().first() {
-            if self.is_looping() {
+            if let Some(reason) = self.overrun() {
                 self.track.silent_steps = 0;
-                self.lose(&mut shared.engine.graph, GapReason::EndlessLoop);
+                self.lose(&mut shared.engine.graph, reason);
             }
             if !self.is_following() {
                 self.drain(&mut shared.engine.graph);
@@ -374,7 +385,7 @@ impl Follower {
             input,
             token,
             self.now_ns,
-            shared.ends_step,
+            shared.boundaries,
         );
 
         let track = &mut self.track;

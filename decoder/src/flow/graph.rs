@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::block::{Block, BlockReader, ExitKind};
+use super::driver::Consumer;
 use super::piece::GapReason;
 use super::step::{Arrival, Cause, Run, RunId, Step, StepId, Steps, Target};
 use super::tokens::Targets;
@@ -63,15 +64,18 @@ pub(super) struct Link {
     pub ends_step: bool,
 }
 
-/// Picks the direct jumps that must end a step.
-pub(super) type EndsStep<'a> = &'a mut dyn FnMut(&Run) -> bool;
+/// Says where steps must end.
+pub(super) type Boundaries<'a> = &'a mut dyn Consumer;
 
 pub(super) struct Graph<'r> {
     pub recording: &'r Recording,
     pub steps: Steps,
-    pub targets: Targets,
+    pub targets: Box<Targets>,
     /// How many instructions all blocks have.
     pub instructions: u64,
+    /// How much more disassembling and walking the current batch may take. Without a bound, a few
+    /// bytes of trace that lead into huge blocks could take hours.
+    pub allowance: u64,
     reader: BlockReader,
     places: Vec<Place>,
     states: Vec<State>,
@@ -93,6 +97,7 @@ impl<'r> Graph<'r> {
             steps: Steps::new(),
             targets: Targets::new(),
             instructions: 0,
+            allowance: u64::MAX,
             reader: BlockReader::default(),
             places: Vec::new(),
             states: vec![State { place: u32::MAX, position: 0, branch: 0, taken: None }],
@@ -104,6 +109,10 @@ impl<'r> Graph<'r> {
             returns: Vec::new(),
             return_ids: FxHashMap::default(),
         }
+    }
+
+    pub fn spend(&mut self, work: u64) {
+        self.allowance = self.allowance.saturating_sub(work);
     }
 
     pub fn state_count(&self) -> usize {
@@ -131,12 +140,17 @@ impl<'r> Graph<'r> {
         }
 
         let space = self.recording.space(entry.space);
-        let (block, validity) = self.reader.read(&space, entry.address, entry.bitness, time_ns);
+        let is_read = self.allowance > 0;
+        let (block, validity) = match is_read {
+            false => (None, Validity::ALWAYS),
+            true => self.reader.read(&space, entry.address, entry.bitness, time_ns),
+        };
         let first_state = StateId(self.states.len() as u32);
         let start = State { place: self.places.len() as u32, position: 0, branch: 0, taken: None };
         self.states.push(start);
         if let Some(block) = &block {
             self.instructions += u64::from(block.instruction_count());
+            self.spend(u64::from(block.instruction_count()) + 16 * block.branches().len() as u64);
             let side_exits = block.branches()[..block.side_exits() as usize].iter().zip(1..);
             self.states.extend(side_exits.map(|(exit, branch)| State {
                 position: exit.index + 1,
@@ -146,7 +160,9 @@ impl<'r> Graph<'r> {
         }
         let block = block.map(Arc::new);
         self.places.push(Place { entry, block, validity, first_state, other_version: newest });
-        self.entries.insert(entry, first_state);
+        if is_read {
+            self.entries.insert(entry, first_state);
+        }
         first_state
     }
 
@@ -193,6 +209,7 @@ impl<'r> Graph<'r> {
     pub fn why_unreadable(&self, state: StateId, time_ns: u64) -> GapReason {
         let space = self.recording.space(self.place(state).entry.space);
         match space.code_at(self.address(state), time_ns).0 {
+            Ok(_) if self.allowance == 0 => GapReason::TooMuchWork,
             Ok(_) => GapReason::BadInstruction,
             Err(missing) => GapReason::MissingCode(missing.to_string()),
         }
@@ -204,7 +221,7 @@ impl<'r> Graph<'r> {
         state: StateId,
         target: Option<(u64, Option<u8>)>,
         time_ns: u64,
-        ends_step: EndsStep<'_>,
+        boundaries: Boundaries<'_>,
     ) -> Link {
         let place = self.place(state);
         if let Some(link) = self.state(state).taken {
@@ -226,12 +243,12 @@ impl<'r> Graph<'r> {
         let next = target.map_or(StateId::NONE, |(address, bitness)| {
             self.enter(Entry { address, space, bitness }, time_ns)
         });
-        let link = self.link(before, next, ends_step);
+        let link = self.link(before, next, boundaries);
         self.states[state.0 as usize].taken = Some(link);
         link
     }
 
-    fn link(&mut self, before: StateId, next: StateId, ends_step: EndsStep<'_>) -> Link {
+    fn link(&mut self, before: StateId, next: StateId, boundaries: Boundaries<'_>) -> Link {
         // Most branches have one target, and never get as far as the map.
         match self.state(before).taken {
             Some(link) if link.next == next => return link,
@@ -248,7 +265,7 @@ impl<'r> Graph<'r> {
         let target = (next != StateId::NONE).then(|| self.target(next));
         let run = self.run(before, branch.index + 1, branch.kind, target);
         let is_jump = matches!(branch.kind, ExitKind::Conditional | ExitKind::Jump);
-        let ends_step = !is_jump || ends_step(&run);
+        let ends_step = !is_jump || boundaries.ends_step(&run);
         let link = Link { run: self.steps.add_run(run), next, ends_step };
         self.states[before.0 as usize].taken = Some(link);
         link

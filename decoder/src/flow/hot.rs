@@ -4,15 +4,22 @@
 //! most of the time. Several lanes, on separate parts of the trace, fill those waits.
 
 use std::hint::select_unpredictable;
+use std::mem::offset_of;
 
-use super::cache::{Key, Phrase, Table};
+use arrayvec::ArrayVec;
+
+use super::cache::{Key, Move, Slot, Table};
 use super::graph::StateId;
+use super::phrase::{Cut, Phrase};
 use super::step::StepId;
 use super::tokens::{Queue, Token};
 use super::walker::Cursor;
+use crate::prefetch;
 
 /// The most moves that one call makes in each lane.
-const ROUNDS: usize = 1024;
+const ROUNDS: usize = 128;
+/// Four lanes hide the latency of the second-level cache. More help with large programs.
+pub(super) const LANES: usize = 32;
 
 /// The return-compression stack. Below its entries lie only [`StateId::NONE`]s.
 pub(super) struct Returns {
@@ -24,7 +31,7 @@ impl Returns {
     /// The hardware keeps 64. More are kept here, so that a damaged trace fails at one place.
     const NEWEST: usize = 256;
     /// There are this many places on either side of the top, so the hot loop checks no bounds.
-    const ROOM: usize = ROUNDS + Self::NEWEST;
+    const ROOM: usize = ROUNDS * Phrase::RETURNS + Self::NEWEST;
 
     pub fn new() -> Self {
         Self { entries: vec![StateId::NONE; 3 * Self::ROOM], top: Self::ROOM + ROUNDS / 2 }
@@ -71,105 +78,215 @@ pub(super) struct Track {
     pub tokens: Queue,
     pub returns: Returns,
     pub steps: Vec<StepId>,
+    /// The moves made, if phrases are on, until the trainer takes or clears them.
+    pub log: Vec<Taken>,
     /// Set when the loop stops because the next token is not in the table.
     pub has_missed: bool,
     /// About how many steps there have been since a token was last used up.
     pub silent_steps: usize,
 }
 
+/// A move that was made.
+#[derive(Clone, Copy)]
+pub(super) struct Taken {
+    pub key: Key,
+    pub phrase: u16,
+    /// The number of the phrase's cut, from 1, or else zero.
+    pub cut: u8,
+}
+
+/// A track while the loop runs.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
 struct Registers {
     key: Key,
+    /// Where the search for the key begins, and then the ids of the move to make.
+    slot: *const Slot,
+    chosen: *const Move,
     /// Where the key's token came from.
     token: *mut Token,
     top: *mut StateId,
+    step: *mut StepId,
+    log: *mut Taken,
+    track: usize,
 }
 
-/// Advances all tracks in turn until one misses, or for a bounded number of rounds.
-#[inline(never)]
-pub(super) fn replay<const LANES: usize, const PHRASES: bool>(
-    table: &Table,
-    mut tracks: [&mut Track; LANES],
-) {
-    let (slots, phrases) = (table.slots(), table.phrases());
-    let mask = slots.len() - 1;
-    let steps = tracks.each_mut().map(|track| {
-        track.steps.reserve(ROUNDS);
-        track.steps.spare_capacity_mut().as_mut_ptr().cast::<StepId>()
-    });
-    let mut lanes = tracks.each_mut().map(|track| {
+impl Registers {
+    /// Makes room in the track for [`ROUNDS`] moves.
+    fn load(track: &mut Track, number: usize, mode: Mode) -> Self {
         track.returns.make_room();
+        track.steps.reserve(ROUNDS * if mode == SINGLES { 1 } else { Cut::MOST_STEPS });
+        track.log.reserve(if mode == LOGGED_PHRASES { ROUNDS } else { 0 });
         let tokens = track.tokens.padded();
-        let top = track.returns.entries.as_mut_ptr().wrapping_add(track.returns.top);
-        Registers { key: Key::new(track.cursor, tokens[0]), token: tokens.as_mut_ptr(), top }
-    });
-    let starts = lanes.each_ref().map(|lane| (lane.token, lane.top));
-
-    let mut rounds = 0;
-    let missed = 'rounds: loop {
-        for (number, lane) in lanes.iter_mut().enumerate() {
-            // SAFETY: `mask` keeps an index within the slots, whose phrases exist. The end mark
-            // is in no key and no phrase, so `token` never passes it, and a phrase's worth of
-            // padding follows. Each round has room for a step, a push and a pop.
-            unsafe {
-                let mut index = Table::hash(lane.key) & mask;
-                while slots.get_unchecked(index).key != lane.key {
-                    cold_path();
-                    if slots.get_unchecked(index).key == Key::NONE {
-                        break 'rounds Some(number);
-                    }
-                    index = (index + 1) & mask;
-                }
-                let slot = slots.get_unchecked(index);
-                let mut chosen = &slot.single;
-                if PHRASES {
-                    let phrase = phrases.get_unchecked(slot.phrase as usize);
-                    let equal = equal_tokens(&*lane.token.add(1).cast(), &phrase.expected);
-                    chosen =
-                        select_unpredictable(phrase.needed & !equal == 0, &phrase.whole, chosen);
-                }
-
-                *steps[number].add(rounds) = chosen.step;
-                lane.token = lane.token.add(chosen.advance.into());
-                lane.key = chosen.next_key(*lane.token, *lane.top);
-                *lane.top.add(1) = chosen.push;
-                lane.top = lane.top.offset(chosen.depth.into());
-            }
+        Self {
+            key: Key::new(track.cursor, tokens[0]),
+            slot: std::ptr::null(),
+            chosen: std::ptr::null(),
+            token: tokens.as_mut_ptr(),
+            top: track.returns.entries.as_mut_ptr().wrapping_add(track.returns.top),
+            step: track.steps.spare_capacity_mut().as_mut_ptr().cast(),
+            log: track.log.spare_capacity_mut().as_mut_ptr().cast(),
+            track: number,
         }
-        rounds += 1;
-        if rounds == ROUNDS {
-            break None;
-        }
-    };
+    }
 
-    for (number, ((track, lane), start)) in tracks.into_iter().zip(lanes).zip(starts).enumerate() {
-        let made = rounds + usize::from(missed.is_some_and(|missed| number < missed));
-        // SAFETY: that many steps were written, and both pointers are still in their arrays.
-        let (tokens, depth) = unsafe {
-            track.steps.set_len(track.steps.len() + made);
-            *lane.token = lane.key.token();
-            (lane.token.offset_from_unsigned(start.0), lane.top.offset_from(start.1))
+    /// # Safety
+    ///
+    /// They must have been loaded from this track, which nothing else has changed since.
+    unsafe fn store(self, track: &mut Track, rounds: usize, has_missed: bool) {
+        // SAFETY: the pointers are still in their arrays, which have been written up to there.
+        let tokens = unsafe {
+            *self.token = self.key.token();
+            track.steps.set_len(self.step.offset_from_unsigned(track.steps.as_ptr()));
+            track.log.set_len(self.log.offset_from_unsigned(track.log.as_ptr()));
+            track.returns.top = self.top.offset_from_unsigned(track.returns.entries.as_ptr());
+            self.token.offset_from_unsigned(track.tokens.padded().as_ptr())
         };
         track.tokens.skip(tokens);
-        track.returns.top = track.returns.top.wrapping_add_signed(depth);
-        track.cursor = lane.key.cursor();
-        track.has_missed = missed == Some(number);
+        (track.cursor, track.has_missed) = (self.key.cursor(), has_missed);
         track.silent_steps = if tokens == 0 { track.silent_steps + rounds } else { 0 };
+    }
+
+    /// Picks the longest move from the slot on.
+    ///
+    /// # Safety
+    ///
+    /// `slot` must be the key's, in the table that `phrases` are of.
+    #[inline(always)]
+    unsafe fn choose<const MODE: Mode, const AVX2: bool>(&mut self, phrases: &[Phrase]) {
+        // SAFETY: a slot's phrase exists, a phrase's worth of padding follows the tokens, and
+        // there is room on both sides of `top` and in the log.
+        unsafe {
+            let single = &raw const (*self.slot).single;
+            let phrase = phrases.get_unchecked(usize::from((*single).phrase));
+            let newest = self.top.sub(Phrase::RETURNS - 1);
+            let cut = phrase.longest_cut::<AVX2>(&*self.token.add(1).cast(), &*newest.cast());
+            if MODE == LOGGED_PHRASES {
+                *self.log = Taken { key: self.key, phrase: (*single).phrase, cut };
+                self.log = self.log.add(1);
+            }
+            let ids = phrase.cuts.as_ptr().wrapping_add(cut.into()).wrapping_sub(1);
+            let whole = ids.wrapping_byte_add(offset_of!(Cut, whole)).cast();
+            self.chosen = select_unpredictable(cut == 0, single, whole);
+            self.slot = select_unpredictable(cut == 0, self.slot, ids.cast());
+            prefetch(self.chosen);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `slot` and `chosen` must be the ids and the move for the key, in one of [`ROUNDS`] rounds.
+    #[inline(always)]
+    unsafe fn make_move<const MODE: Mode>(&mut self) {
+        // SAFETY: each round has room for the most steps, pops and pushes of a cut, and a slot is
+        // as long as the ids that are copied from it. The end mark is in no key and no phrase, so
+        // `token` never passes it.
+        unsafe {
+            let (chosen, ids) = (*self.chosen, self.slot.cast::<StepId>());
+            let above = self.top.add(1).sub(chosen.pops.into());
+            let popped = *above;
+            if MODE == SINGLES {
+                (*self.step, *above) = ((*self.slot).step, (*self.slot).push);
+            } else {
+                self.step.copy_from_nonoverlapping(ids, Cut::MOST_STEPS);
+                above.copy_from_nonoverlapping(
+                    ids.add(chosen.steps.into()).cast(),
+                    Cut::MOST_PUSHES,
+                );
+            }
+            self.top = above.add(chosen.pushes.into()).sub(1);
+            self.step = self.step.add(chosen.steps.into());
+            self.token = self.token.add(chosen.advance.into());
+            self.key = chosen.next_key(*self.token, popped);
+        }
     }
 }
 
-/// A bit for each place at which the two hold the same token.
-#[inline(always)]
-fn equal_tokens(a: &[Token; Phrase::TOKENS], b: &[Token; Phrase::TOKENS]) -> u32 {
+pub(super) type Mode = u8;
+pub(super) const SINGLES: Mode = 0;
+pub(super) const PHRASES: Mode = 1;
+pub(super) const LOGGED_PHRASES: Mode = 2;
+
+/// Advances all tracks in turn until a quarter have missed, or for a bounded number of rounds.
+/// Returns about how many moves it made.
+pub(super) fn replay<const MODE: Mode>(table: &mut Table, tracks: &mut [&mut Track]) -> usize {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has SSE2, and sixteen tokens are two vectors of plain integers.
-    unsafe {
-        use std::arch::x86_64::{__m128i, _mm_cmpeq_epi16, _mm_movemask_epi8, _mm_packs_epi16};
-        let [a, b] = [a, b].map(|tokens| tokens.as_ptr().cast::<[__m128i; 2]>().read_unaligned());
-        _mm_movemask_epi8(_mm_packs_epi16(_mm_cmpeq_epi16(a[0], b[0]), _mm_cmpeq_epi16(a[1], b[1])))
-            as u32
+    if MODE != SINGLES && is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        unsafe fn with_avx2<const MODE: Mode>(
+            table: &mut Table,
+            tracks: &mut [&mut Track],
+        ) -> usize {
+            // SAFETY: the processor has the feature.
+            unsafe { make_rounds::<MODE, true>(table, tracks) }
+        }
+        // SAFETY: the same.
+        return unsafe { with_avx2::<MODE>(table, tracks) };
     }
-    #[cfg(not(target_arch = "x86_64"))]
-    a.iter().zip(b).rfold(0, |bits, (a, b)| bits << 1 | u32::from(a == b))
+    // SAFETY: it uses no feature.
+    unsafe { make_rounds::<MODE, false>(table, tracks) }
+}
+
+/// # Safety
+///
+/// With `AVX2`, the processor must have that.
+#[inline(always)]
+unsafe fn make_rounds<const MODE: Mode, const AVX2: bool>(
+    table: &mut Table,
+    tracks: &mut [&mut Track],
+) -> usize {
+    let (slots, phrases) = table.contents();
+    let (mask, slots) = (slots.len() - 1, slots.as_mut_ptr());
+    let aim = |lane: &mut Registers| {
+        lane.slot = slots.wrapping_add(Table::hash(lane.key) & mask);
+        prefetch(lane.slot);
+    };
+    let mut lanes: ArrayVec<Registers, LANES> =
+        tracks.iter_mut().zip(0..).map(|(track, it)| Registers::load(track, it, MODE)).collect();
+    lanes.iter_mut().for_each(aim);
+
+    let (mut rounds, fewest) = (0, lanes.len() - lanes.len() / 4);
+    // SAFETY: `mask` keeps a lane's slot within the table, and only the key's own is used.
+    unsafe {
+        while rounds < ROUNDS && lanes.len() >= fewest {
+            // Each stage goes over all lanes, so that it finds its inputs ready.
+            let (mut number, mut displaced) = (0, None);
+            while let Some(lane) = lanes.get_mut(number) {
+                if (*lane.slot).key != lane.key {
+                    cold_path();
+                    let home = lane.slot.offset_from_unsigned(slots);
+                    let index =
+                        Table::index_of(std::slice::from_raw_parts(slots, mask + 1), lane.key);
+                    lane.slot = slots.add(index);
+                    if (*lane.slot).key != lane.key {
+                        let lane = lanes.swap_remove(number);
+                        lane.store(tracks[lane.track], rounds, true);
+                        continue;
+                    }
+                    displaced = Some((home, index));
+                }
+                if MODE == SINGLES {
+                    lane.chosen = &raw const (*lane.slot).single;
+                    lane.make_move::<MODE>();
+                    aim(lane);
+                } else {
+                    lane.choose::<MODE, AVX2>(phrases);
+                }
+                number += 1;
+            }
+            for lane in lanes.iter_mut().filter(|_| MODE != SINGLES) {
+                lane.make_move::<MODE>();
+                aim(lane);
+            }
+            // Keys in use move to where their search begins. The other stays within its own.
+            if let Some((home, index)) = displaced {
+                slots.add(home).swap(slots.add(index));
+            }
+            rounds += 1;
+        }
+        lanes.iter().for_each(|lane| lane.store(tracks[lane.track], rounds, false));
+    }
+    rounds * tracks.len()
 }
 
 /// Tells the compiler to lay out the path that calls this out of the way.

@@ -86,7 +86,7 @@ impl<'r> Lane<'r> {
     fn begin_leg(&mut self, shared: &mut Shared<'_, 'r>, drafts: &mut Drafts) {
         let Some(leg) = self.legs.front() else { return };
         self.last_tick_ns = None;
-        leg.begin(&mut self.follower, &mut shared.engine.graph, self.timer.now_ns(), drafts);
+        leg.begin(&mut self.follower, shared.engine, self.timer.now_ns(), drafts);
     }
 
     fn finish_leg(&mut self, shared: &mut Shared<'_, 'r>, drafts: &mut Drafts) {
@@ -94,7 +94,7 @@ impl<'r> Lane<'r> {
             Rules::before_cut(&mut self.follower, shared, self.reader.clone());
         }
         if let Some(leg) = self.legs.pop_front() {
-            leg.finish(&mut self.follower, &mut shared.engine.graph, drafts);
+            leg.finish(&mut self.follower, shared.engine, drafts);
         }
         self.begin_leg(shared, drafts);
     }
@@ -129,12 +129,12 @@ impl<'r> Lane<'r> {
             self.needs.versions && self.recording.space(self.follower.space).has_versions();
         let Self { follower, reader, rules, timer, needs, last_tick_ns, .. } = self;
         let (tokens, times) = follower.queues();
-        let read = tokens.fill(reader.bytes_before(end), &mut rules.last_ip, targets, |packet| {
+        let timing = (needs.ticks || needs.versions).then_some(|packet: &Packet| {
             if has_versions {
                 // The tokens before this packet must be walked at the earlier time.
                 return Timing::Stop;
             }
-            let has_moved = (needs.ticks || needs.versions) && timer.observe(packet);
+            let has_moved = timer.observe(packet);
             match (has_moved && needs.ticks).then(|| timer.now_ns()).flatten() {
                 Some(now_ns) if last_tick_ns.replace(now_ns) != Some(now_ns) => {
                     times.push(now_ns);
@@ -143,6 +143,7 @@ impl<'r> Lane<'r> {
                 _ => Timing::Skip,
             }
         });
+        let read = tokens.fill(reader.bytes_before(end), &mut rules.last_ip, targets, timing);
         reader.skip(read);
         read > 0
     }

@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 
+use super::engine::Engine;
 use super::follower::{Draft, Follower};
-use super::graph::Graph;
 use super::piece::GapReason;
 use super::step::StepId;
+use super::walker::LONGEST_SILENT_WALK;
 use crate::{Slice, Stream, Turn};
 
 /// Where finished drafts go, and where their memory comes from.
@@ -55,10 +56,12 @@ impl Leg {
     pub fn begin(
         &self,
         follower: &mut Follower,
-        graph: &mut Graph<'_>,
+        engine: &mut Engine<'_>,
         now_ns: Option<u64>,
         drafts: &mut Drafts,
     ) {
+        follower.most_steps = self.own_steps() + engine.spare_steps.min(4 * LONGEST_SILENT_WALK);
+        let graph = &mut engine.graph;
         follower.now_ns = now_ns.unwrap_or(0).max(self.turn.time_ns);
         follower.begin(graph, self.turn.space, drafts.spare.pop().unwrap_or_default());
         if let Some(loss) = self.turn.loss_before.filter(|_| self.start == self.turn.position) {
@@ -66,8 +69,15 @@ impl Leg {
         }
     }
 
-    pub fn finish(self, follower: &mut Follower, graph: &mut Graph<'_>, drafts: &mut Drafts) {
-        let draft = follower.finish(graph);
+    /// A byte holds at most six returns, so this allows each call a chain of eight tail calls.
+    fn own_steps(&self) -> usize {
+        64 * (self.end - self.start + 1) as usize
+    }
+
+    pub fn finish(self, follower: &mut Follower, engine: &mut Engine<'_>, drafts: &mut Drafts) {
+        let draft = follower.finish(&mut engine.graph);
+        let borrowed = draft.steps.len().saturating_sub(self.own_steps());
+        engine.spare_steps = engine.spare_steps.saturating_sub(borrowed);
         match self.slice {
             Some(slice) => drafts.finished.push((slice, draft)),
             None => drafts.spare.push(draft.steps),

@@ -25,7 +25,7 @@ mod lane;
 mod leg;
 #[cfg(feature = "libipt")]
 mod libipt;
-mod phrases;
+mod phrase;
 mod piece;
 mod reader;
 mod rules;
@@ -34,7 +34,8 @@ mod stitch;
 mod tokens;
 mod walker;
 
-pub use block::{Block, Branch, ExitKind, Instruction};
+pub use block::{Block, BlockKey, Branch, ExitKind, Instruction};
 pub use driver::{Batch, Consumer, DecodeOptions, InOrder, decode};
+pub use phrase::Phrasing;
 pub use piece::{Event, Gap, GapReason, Piece};
 pub use step::{Arrival, Cause, Run, RunId, Step, StepId, Steps, Target};

@@ -26,6 +26,8 @@ pub enum GapReason {
     ReturnWithoutCall,
     /// The code loops without a branch that the trace would show.
     EndlessLoop,
+    /// A stretch of trace leads through far more code than any real program's.
+    TooMuchWork,
 }
 
 impl fmt::Display for GapReason {
@@ -40,6 +42,7 @@ impl fmt::Display for GapReason {
             Self::Mismatch => write!(formatter, "the trace does not match the code"),
             Self::ReturnWithoutCall => write!(formatter, "compressed return without its call"),
             Self::EndlessLoop => write!(formatter, "endless loop of direct branches"),
+            Self::TooMuchWork => write!(formatter, "too much code for so little trace"),
         }
     }
 }

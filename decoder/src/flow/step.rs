@@ -1,6 +1,9 @@
 //! Runs and steps: what the decoder tells its consumers.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::block::{Block, ExitKind, Instruction};
 use crate::CodeAddress;
@@ -68,7 +71,7 @@ pub enum Cause {
 }
 
 /// Control arrived at the entry of a block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Arrival {
     /// Why.
     pub cause: Cause,
@@ -88,15 +91,14 @@ pub struct StepId(pub u32);
 impl StepId {
     /// The step in which nothing happens.
     pub const EMPTY: Self = Self(0);
-    /// Another such step, for the hot loop: to the stitcher, an empty step is a mark.
-    pub(super) const IDLE: Self = Self(1);
 }
 
 /// A short stretch of flow: an arrival, then either runs or a timestamp. Any part may be absent.
 ///
 /// Only the last run can be a call, a return, an indirect or far transfer, or a jump that
-/// [`Consumer::ends_step`](super::Consumer::ends_step) picked.
-#[derive(Clone, Copy, Debug)]
+/// [`Consumer::ends_step`](super::Consumer::ends_step) picked. The exception is the way into
+/// a stub that [`Consumer::passes_through`](super::Consumer::passes_through).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Step<'a> {
     /// How the thread came to the first block.
     pub arrival: Option<Arrival>,
@@ -129,6 +131,8 @@ pub struct Steps {
     marks: Vec<Mark>,
     /// The parts of each phrase. The first is empty.
     phrases: Vec<Box<[StepId]>>,
+    /// The latest step with each hash.
+    by_hash: FxHashMap<u32, StepId>,
 }
 
 impl Steps {
@@ -136,9 +140,10 @@ impl Steps {
         let nothing = Mark { cause: None, is_tick: false, at: Target { address: 0, code: None } };
         Self {
             runs: Vec::new(),
-            steps: vec![StoredStep { runs_end: 0, mark: 0, phrase: 0 }; 2],
+            steps: vec![StoredStep { runs_end: 0, mark: 0, phrase: 0 }],
             step_runs: Vec::new(),
             marks: vec![nothing],
+            by_hash: FxHashMap::default(),
             phrases: vec![Box::default()],
         }
     }
@@ -181,25 +186,34 @@ impl Steps {
         RunId(self.runs.len() as u32 - 1)
     }
 
-    pub(super) fn add_phrase(&mut self, parts: Vec<StepId>) -> StepId {
+    pub(super) fn add_phrase(&mut self, parts: &[StepId]) -> StepId {
         let (runs_end, phrase) = (self.step_runs.len() as u32, self.phrases.len() as u32);
         self.phrases.push(parts.into());
         self.steps.push(StoredStep { runs_end, mark: 0, phrase });
         StepId(self.steps.len() as u32 - 1)
     }
 
+    /// Many keys make the same step, as they differ only in outcomes that it leaves unused.
     pub(super) fn add_step(&mut self, step: Step<'_>) -> StepId {
-        let mark = match step.arrival.map(|arrival| arrival.to).or(step.tick) {
-            Some(at) => {
-                let cause = step.arrival.map(|arrival| arrival.cause);
-                self.marks.push(Mark { cause, is_tick: step.tick.is_some(), at });
-                self.marks.len() as u32 - 1
-            }
-            None if step.runs.is_empty() => return StepId::EMPTY,
-            None => 0,
-        };
+        let at = step.arrival.map(|arrival| arrival.to).or(step.tick);
+        if at.is_none() && step.runs.is_empty() {
+            return StepId::EMPTY;
+        }
+        let hash = FxBuildHasher.hash_one(step) as u32;
+        if let Some(&id) = self.by_hash.get(&hash)
+            && self.step(id) == step
+        {
+            return id;
+        }
+        let mark = at.map_or(0, |at| {
+            let cause = step.arrival.map(|arrival| arrival.cause);
+            self.marks.push(Mark { cause, is_tick: step.tick.is_some(), at });
+            self.marks.len() as u32 - 1
+        });
+        let id = StepId(self.steps.len() as u32);
         self.step_runs.extend_from_slice(step.runs);
         self.steps.push(StoredStep { runs_end: self.step_runs.len() as u32, mark, phrase: 0 });
-        StepId(self.steps.len() as u32 - 1)
+        self.by_hash.insert(hash, id);
+        id
     }
 }

@@ -4,7 +4,7 @@
 //! since an interrupt may strike at any later instruction.
 
 use super::block::{Block, Branch, ExitKind, Landmark};
-use super::graph::{EndsStep, Entry, Graph, ReturnId, StateId};
+use super::graph::{Boundaries, Entry, Graph, ReturnId, StateId};
 use super::piece::GapReason;
 use super::step::{Arrival, RunId, Step, StepId};
 use crate::Validity;
@@ -103,21 +103,25 @@ pub(super) fn walk(
     from: Cursor,
     input: Input,
     time_ns: u64,
-    ends_step: EndsStep<'_>,
+    boundaries: Boundaries<'_>,
 ) -> Transition {
     runs.clear();
     let validity = graph.place(from.state).validity;
     let (cursor, stack) = (Cursor::at(from.state), StackEffect::None);
-    let mut walker = Walker { graph, runs, ends_step, time_ns, cursor, input, stack, validity };
+    let mut walker = Walker { graph, runs, boundaries, time_ns, cursor, input, stack, validity };
     let outcome = loop {
         if let Some(outcome) = walker.next_branch() {
             break outcome;
         }
-        if walker.runs.len() > LONGEST_SILENT_WALK {
-            walker.runs.clear();
-            walker.cursor = cursor;
-            break Outcome::Failed(GapReason::EndlessLoop);
-        }
+        walker.graph.spend(4);
+        let reason = match walker.graph.allowance {
+            0 => GapReason::TooMuchWork,
+            _ if walker.runs.len() > LONGEST_SILENT_WALK => GapReason::EndlessLoop,
+            _ => continue,
+        };
+        walker.runs.clear();
+        (walker.cursor, walker.stack) = (cursor, stack);
+        break Outcome::Failed(reason);
     };
     let Walker { cursor: next, input: rest, stack, validity, .. } = walker;
     let has_moved = !runs.is_empty() || next != from;
@@ -146,7 +150,7 @@ fn successors(entry: Entry, branch: Branch) -> (u64, u64) {
 struct Walker<'a, 'r> {
     graph: &'a mut Graph<'r>,
     runs: &'a mut Vec<RunId>,
-    ends_step: EndsStep<'a>,
+    boundaries: Boundaries<'a>,
     time_ns: u64,
     cursor: Cursor,
     input: Input,
@@ -237,7 +241,8 @@ impl Walker<'_, '_> {
                 Some(self.disabled())
             }
             (Jump | Call, _) => {
-                self.take(Some((direct, entry.bitness))).then_some(Outcome::Again(self.input))
+                let ends_step = self.take(Some((direct, entry.bitness)));
+                (ends_step && !self.passes_through()).then_some(Outcome::Again(self.input))
             }
             (Conditional, Input::Tnt(bits)) => {
                 let (is_taken, rest) = bits.split_oldest();
@@ -329,6 +334,24 @@ impl Walker<'_, '_> {
         false
     }
 
+    /// Whether the latest run has led to a stub, whose jump uses the input and may join the step.
+    fn passes_through(&mut self) -> bool {
+        let (Input::Tip { address, bitness: None }, state) = (self.input, self.cursor.state) else {
+            return false;
+        };
+        let place = self.graph.place(state);
+        // An `endbr64` may come first.
+        let Some([Branch { kind: ExitKind::IndirectJump, index: 0 | 1, .. }]) =
+            place.block.as_deref().map(Block::branches)
+        else {
+            return false;
+        };
+        let target = Some((address, place.entry.bitness));
+        let stub = self.graph.take(state, target, self.time_ns, self.boundaries).run;
+        let steps = &self.graph.steps;
+        self.boundaries.passes_through(steps.run(self.runs[self.runs.len() - 1]), steps.run(stub))
+    }
+
     fn rest(bits: Bits) -> Outcome {
         if bits == Bits::EMPTY { Outcome::Done } else { Outcome::Again(Input::Tnt(bits)) }
     }
@@ -348,7 +371,7 @@ impl Walker<'_, '_> {
 
     /// Ends the run at the next branch. Returns whether that ends the step.
     fn take(&mut self, target: Option<(u64, Option<u8>)>) -> bool {
-        let link = self.graph.take(self.cursor.state, target, self.time_ns, self.ends_step);
+        let link = self.graph.take(self.cursor.state, target, self.time_ns, self.boundaries);
         self.runs.push(link.run);
         self.cursor.state = link.next;
         if link.next != StateId::NONE {

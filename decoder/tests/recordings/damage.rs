@@ -1,9 +1,11 @@
 //! Damaged recordings give an error or a flow: never a panic or a hang.
 
-use ptprof_decoder::{DecodeOptions, OpenOptions, Recording};
+use ptprof_decoder::{DecodeOptions, GapReason, OpenOptions, Recording};
 
 use crate::random::{Seed, random_execution};
-use crate::support::{BASE, PID, Random, decode_flows, elf};
+use crate::support::{
+    BASE, Flow, Op, PID, PerfFile, Program, Random, Settings, Trace, decode_flows, elf,
+};
 
 fn damage(bytes: &mut Vec<u8>, random: &mut Random) {
     let at = random.below(bytes.len());
@@ -55,4 +57,30 @@ fn damaged_recordings_are_refused_or_decoded() {
         }
     }
     assert!(refused > 10 && with_gaps > 100, "{refused} refused, {with_gaps} with gaps");
+}
+
+/// The flow of a trace that goes to each of `targets` in turn, by TIPs that nothing asks for.
+fn flow_through(ops: Vec<Op>, targets: impl Iterator<Item = u64>) -> Flow {
+    let mut trace = Trace::default();
+    trace.psb().ip(Trace::FUP, BASE).raw(&[0x02, 0x23]);
+    targets.for_each(|target| _ = trace.ip(Trace::TIP, target));
+    let mut file = PerfFile::running(&Program::new(ops), &Settings::default());
+    file.thread_trace(0, &trace.bytes);
+    decode_flows(&file.open(), &DecodeOptions::default(), 1).remove(0)
+}
+
+#[test]
+fn a_long_cycle_of_calls_makes_a_bounded_number_of_steps() {
+    let calls = (0..101).map(|index| Op::Call((index + 2) % 101));
+    let flow = flow_through(calls.collect(), std::iter::repeat_n(BASE, 1000));
+    assert!(flow.has_gap(GapReason::TooMuchWork));
+    assert!(flow.addresses().len() < 1_000_000);
+}
+
+#[test]
+fn many_entries_into_a_huge_block_take_bounded_work() {
+    let branches = (0..50_000).map(|_| Op::Conditional(0)).collect();
+    let flow = flow_through(branches, (0..20_000).map(|index| BASE + 6 * index));
+    // Each entry that is followed ends in a gap of its own.
+    assert!((100..1000).contains(&flow.gaps()), "{} gaps", flow.gaps());
 }

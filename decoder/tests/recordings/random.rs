@@ -1,6 +1,6 @@
 //! Random executions of random programs, encoded with every freedom that the hardware has.
 
-use ptprof_decoder::DecodeOptions;
+use ptprof_decoder::{DecodeOptions, Phrasing};
 
 use crate::support::{
     Op, PerfFile, Program, Random, Settings, Trace, decode_flows, flows_for_any_cut,
@@ -299,8 +299,13 @@ fn long_executions_decode_to_the_truth_in_phrases() {
     let mut phrases = 0;
     for seed in (0..6).map(Seed) {
         let execution = random_execution(seed.0, true);
-        let options =
-            DecodeOptions { phrases: true, ticks: seed.0 % 2 == 1, ..DecodeOptions::default() };
+        let options = DecodeOptions {
+            phrasing: if seed.0 % 3 == 0 { Phrasing::Any } else { Phrasing::Framed },
+            ticks: seed.0 % 2 == 1,
+            // Phrases are learnt between batches.
+            batch_bytes: 1 << 16,
+            ..DecodeOptions::default()
+        };
         let flow = decode_flows(&execution.file.open(), &options, 1).remove(0);
         assert!(flow.gaps() == 0 && flow.addresses() == execution.addresses);
         assert_eq!(flow.ptwrites(), execution.ptwrites);

@@ -8,6 +8,7 @@ use super::Table;
 use super::report::{Report, with_ids};
 use crate::disassembly::Disassembler;
 use crate::profile::{Function, Instruction};
+use crate::source::frames_at;
 use crate::symbols::{InlineFrame, SourceLine};
 
 pub fn write(report: &Report<'_, '_>) -> io::Result<()> {
@@ -37,11 +38,7 @@ impl Sources {
         }
         addresses.sort();
         addresses.dedup();
-        let frames = addresses.chunk_by(|a, b| a.object == b.object).flat_map(|of_object| {
-            let addresses: Vec<_> = of_object.iter().map(|at| at.address).collect();
-            report.analysis.symbols.inline_frames(of_object[0].object, &addresses)
-        });
-        Self { frames: frames.collect(), addresses }
+        Self { frames: frames_at(report.analysis.symbols, addresses.iter().copied()), addresses }
     }
 
     /// Looks up addresses that were asked about, in rising order.

@@ -263,19 +263,14 @@ impl Listener<'_, '_, '_> {
 
     fn finish_leg(&mut self) {
         if let Some(leg) = self.legs.pop_front() {
-            leg.finish(&mut self.follower, &mut self.shared.engine.graph, self.drafts);
+            leg.finish(&mut self.follower, self.shared.engine, self.drafts);
         }
         self.begin_leg();
     }
 
     fn begin_leg(&mut self) {
         let Some(leg) = self.legs.front() else { return };
-        leg.begin(
-            &mut self.follower,
-            &mut self.shared.engine.graph,
-            self.timer.now_ns(),
-            self.drafts,
-        );
+        leg.begin(&mut self.follower, self.shared.engine, self.timer.now_ns(), self.drafts);
         self.memory.set((self.recording.space(leg.turn.space), self.follower.now_ns));
         self.last_tick_ns = None;
     }

@@ -3,8 +3,8 @@
 use std::ops::ControlFlow;
 
 use ptprof_decoder::{
-    Arrival, Batch, Consumer, DecodeOptions, Event, ExitKind, GapReason, InOrder, Loss, Recording,
-    decode,
+    Arrival, Batch, Consumer, DecodeOptions, Event, ExitKind, GapReason, InOrder, Loss, Phrasing,
+    Recording, Run, decode,
 };
 
 use super::Program;
@@ -34,6 +34,10 @@ impl Flow {
             _ => Vec::new(),
         };
         self.items.iter().flat_map(of_run).collect()
+    }
+
+    pub fn has_gap(&self, reason: GapReason) -> bool {
+        self.items.contains(&Item::Gap(reason))
     }
 
     pub fn gaps(&self) -> usize {
@@ -83,6 +87,7 @@ impl Flow {
                     GapReason::BadPacket(_) | GapReason::BadInstruction => "#bad",
                     GapReason::Mismatch | GapReason::ReturnWithoutCall => "#mismatch",
                     GapReason::EndlessLoop => "#loop",
+                    GapReason::TooMuchWork => "#work",
                 }),
                 Item::Arrival(_) | Item::PtWrite { .. } => {}
             }
@@ -94,6 +99,10 @@ impl Flow {
 struct Collector<'a>(&'a InOrder<Vec<Flow>>);
 
 impl Consumer for Collector<'_> {
+    fn passes_through(&mut self, entering: &Run, _: &Run) -> bool {
+        entering.entry.is_multiple_of(2)
+    }
+
     fn consume(&mut self, batch: &Batch<'_>) -> ControlFlow<()> {
         batch.in_order(self.0, |flows| {
             for piece in batch.pieces {
@@ -149,7 +158,7 @@ pub fn flows_for_any_cut(recording: &Recording) -> Vec<Flow> {
         slice_bytes,
         batch_bytes,
         ticks,
-        phrases: batch_bytes < u64::MAX,
+        phrasing: if batch_bytes < u64::MAX { Phrasing::Framed } else { Phrasing::None },
         ..Default::default()
     };
     let whole = decode_flows(recording, &cut(u64::MAX, u64::MAX, false), 1);

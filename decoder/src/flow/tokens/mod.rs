@@ -1,8 +1,13 @@
 //! The common packets, stripped down to what the flow depends on.
 
+#[cfg(test)]
+mod tests;
+#[cfg(target_arch = "x86_64")]
+mod wide;
+
 use rustc_hash::FxHashMap;
 
-use super::cache::Phrase;
+use super::phrase::Phrase;
 use super::walker::{Bits, Input};
 use crate::{ItemBlock, Packet};
 
@@ -38,7 +43,7 @@ impl Token {
 /// Numbers the targets of TIP packets.
 pub(super) struct Targets {
     /// A direct-mapped cache of `tokens`: each entry is an address above its token.
-    recent: Box<[i64; Self::RECENT]>,
+    recent: [i64; Self::RECENT],
     tokens: FxHashMap<u64, Token>,
     addresses: Vec<u64>,
 }
@@ -46,11 +51,11 @@ pub(super) struct Targets {
 impl Targets {
     const RECENT: usize = 1 << 13;
 
-    pub fn new() -> Self {
-        let mut recent = Box::new([0; Self::RECENT]);
+    pub fn new() -> Box<Self> {
+        let mut recent = [0; Self::RECENT];
         // Zeros would stand for address 0 there.
         recent[0] = 1 << 16;
-        Self { recent, tokens: FxHashMap::default(), addresses: Vec::new() }
+        Box::new(Self { recent, tokens: FxHashMap::default(), addresses: Vec::new() })
     }
 
     /// Once the numbers run out, TIPs to further targets are treated as rare packets.
@@ -106,12 +111,31 @@ pub(super) enum Timing {
     Stop,
 }
 
+/// The length of the packet that begins with this byte, if it is a TIP that replaces part of the
+/// last address or gives 48 bits.
+const fn tip_length(first: u8) -> Option<u8> {
+    match first {
+        0x2D => Some(3),
+        0x4D => Some(5),
+        0x6D | 0x8D => Some(7),
+        _ => None,
+    }
+}
+
+/// The target of such a TIP.
+#[inline(always)]
+fn after_tip(last_ip: u64, first: u8, payload: u64) -> u64 {
+    const KEPT: [u64; 8] = [0, !0 << 16, !0 << 32, 0, !0 << 48, 0, 0, 0];
+    let kept = KEPT[usize::from(first >> 5)];
+    last_ip & kept | ((payload << 16) as i64 >> 16) as u64 & !kept
+}
+
 /// The longest TIP.
 const WINDOW: usize = 9;
-/// Few enough that the queues of all lanes stay in the first-level cache.
-const CAPACITY: usize = 1536;
-/// Room for what one long TNT packet writes, the end mark, and a phrase's look past that.
-const SLACK: usize = 8 + 1 + Phrase::TOKENS;
+/// Each refill interrupts the hot loop, but the queues of all lanes should stay in the cache.
+const CAPACITY: usize = 3072;
+/// Room for what one vector of packets writes, the end mark, and a phrase's look past that.
+const SLACK: usize = 64 + 1 + Phrase::TOKENS;
 
 /// Tokens that have been read and not yet walked. [`Token::END`] always follows them.
 pub(super) struct Queue {
@@ -132,11 +156,6 @@ impl Queue {
     /// The pending tokens, the end mark and a phrase's worth of anything.
     pub fn padded(&mut self) -> &mut [Token] {
         &mut self.tokens[self.next..=self.end + Phrase::TOKENS]
-    }
-
-    /// Whether it holds a good stretch, of which nothing has been used yet.
-    pub fn is_fresh(&self) -> bool {
-        self.next == 0 && self.end >= 2 * Phrase::TOKENS
     }
 
     pub fn skip(&mut self, count: usize) {
@@ -168,9 +187,24 @@ impl Queue {
     }
 
     /// Reads packets up to the first rare one, or until it nears the end of `bytes` or of its own
-    /// room. Returns the number of bytes read.
-    #[inline(never)]
+    /// room. Returns the number of bytes read. Without `timing`, MTC and CYC packets are skipped.
     pub fn fill(
+        &mut self,
+        bytes: &[u8],
+        last_ip: &mut u64,
+        targets: &mut Targets,
+        mut timing: Option<impl FnMut(&Packet) -> Timing>,
+    ) -> usize {
+        #[cfg(target_arch = "x86_64")]
+        if let read @ 1.. = self.fill_wide(bytes, last_ip, targets, &mut timing) {
+            return read;
+        }
+        let timing = |packet: &Packet| timing.as_mut().map_or(Timing::Skip, |it| it(packet));
+        self.fill_narrow(bytes, last_ip, targets, timing)
+    }
+
+    #[inline(never)]
+    fn fill_narrow(
         &mut self,
         bytes: &[u8],
         last_ip: &mut u64,
@@ -191,18 +225,13 @@ impl Queue {
                 continue;
             }
             let payload = u64::from_le_bytes(payload);
-            let replace_low = |bits: u32| ip >> bits << bits | payload & ((1 << bits) - 1);
-            let tip = if first == 0x2D {
-                Some((replace_low(16), 3))
-            } else if first == 0x4D {
-                Some((replace_low(32), 5))
-            } else {
-                match first {
-                    0x6D => Some((((payload << 16) as i64 >> 16) as u64, 7)),
-                    0x8D => Some((replace_low(48), 7)),
-                    0xCD => Some((payload, 9)),
-                    _ => None,
-                }
+            // The two commonest have branches of their own, in which all else is constant.
+            let tip = |first| Some((after_tip(ip, first, payload), tip_length(first)?.into()));
+            let tip: Option<(u64, usize)> = match first {
+                0x2D => tip(0x2D),
+                0x4D => tip(0x4D),
+                0xCD => Some((payload, 9)),
+                _ => tip(first),
             };
             if let Some((target, length)) = tip {
                 let Some(token) = targets.token(target) else { break };
