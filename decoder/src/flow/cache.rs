@@ -169,7 +169,8 @@ impl Table {
     pub fn insert(&mut self, slot: Slot) {
         let count = slots_in(&self.memory).len();
         if self.used >= if count < Self::SPARSE_SLOTS { count / 4 } else { count / 2 } {
-            let old = std::mem::replace(&mut self.memory, Self::allocate(count * 4));
+            let larger = count * if count > Self::SPARSE_SLOTS { 2 } else { 4 };
+            let old = std::mem::replace(&mut self.memory, Self::allocate(larger));
             slots_in(&old)
                 .iter()
                 .filter(|slot| slot.key != Key::NONE)
