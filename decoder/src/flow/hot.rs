@@ -169,7 +169,6 @@ impl Registers {
             let whole = ids.wrapping_byte_add(offset_of!(Cut, whole)).cast();
             self.chosen = select_unpredictable(cut == 0, single, whole);
             self.slot = select_unpredictable(cut == 0, self.slot, ids.cast());
-            prefetch(self.chosen);
         }
     }
 

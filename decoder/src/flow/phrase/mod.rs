@@ -60,7 +60,7 @@ impl Phrase {
     pub const TOKENS: usize = 32;
     /// The most that a cut pops.
     pub const RETURNS: usize = 4;
-    const CUTS: usize = 8;
+    const CUTS: usize = 14;
 
     /// It has no cuts.
     pub const NEVER: Self = {

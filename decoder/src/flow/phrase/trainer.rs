@@ -15,7 +15,7 @@ use crate::flow::step::Steps;
 /// The most keys in a phrase. Steps that use no token could go on for ever.
 const LONGEST_PATH: usize = 64;
 /// How many occurrences of a key are looked at.
-const WITNESSES: usize = 24;
+const WITNESSES: usize = 64;
 
 pub(crate) struct Trainer {
     /// Whether phrases save more moves than looking for them costs.
@@ -108,7 +108,7 @@ impl Trainer {
             support.truncate(if goes_on { builder.shallowest(fits * 2 / 5) } else { fits });
             let (lengths, covered) = choose_cuts(&support);
             let reach = covered as f32 / starts.len() as f32;
-            if reach > 1.2 * achieved {
+            if reach > 1.1 * achieved {
                 let phrase = builder.finish(&lengths[1..]);
                 saved_moves += evidence as f32 * (1.0 - achieved / reach);
                 learnt.push((key, phrase, Lesson { path, lengths, reach, evidence }));
@@ -183,7 +183,7 @@ impl Trainer {
         keys as f32 / starts.len() as f32
     }
 
-    /// Follows the majority from `starts`. Each key comes with how many got as far as it.
+    /// Follows the commonest way from `starts`. Each key comes with how many got as far as it.
     fn likeliest_path(&self, starts: &[usize]) -> (Vec<Key>, Vec<usize>) {
         let continuation =
             |&start: &usize| self.sample[start..].iter().flat_map(|it| self.keys_of(it));
@@ -194,11 +194,12 @@ impl Trainer {
             for (key, later) in &mut witnesses {
                 *key = later.next().copied().unwrap_or(Key::NONE);
             }
-            let key = majority(witnesses.iter().map(|witness| witness.0));
+            let mut key = witnesses[0].0;
             if witnesses.iter().any(|witness| witness.0 != key) {
+                key = commonest(witnesses.iter().map(|witness| witness.0));
                 witnesses.retain(|witness| witness.0 == key);
             }
-            if key == Key::NONE || witnesses.len() < (starts.len() / 6).max(3) {
+            if key == Key::NONE || witnesses.len() < (starts.len() / 16).max(3) {
                 break;
             }
             path.push(key);
@@ -222,12 +223,14 @@ fn choose_cuts(support: &[usize]) -> (ArrayVec<u8, { Phrase::CUTS + 1 }>, usize)
     (cuts.iter().map(|cut| cut.0 as u8).collect(), gain + support.first().unwrap_or(&0))
 }
 
-/// The key that more than half are, if there is one (Boyer and Moore's vote). Otherwise any.
-fn majority(keys: impl Iterator<Item = Key>) -> Key {
-    let vote = |(leader, lead), key| match lead {
-        0 => (key, 1),
-        _ if key == leader => (leader, lead + 1),
-        _ => (leader, lead - 1),
-    };
-    keys.fold((Key::NONE, 0_u32), vote).0
+/// The key that most are.
+fn commonest(keys: impl Iterator<Item = Key>) -> Key {
+    let mut counts: ArrayVec<(Key, u32), WITNESSES> = ArrayVec::new();
+    for key in keys {
+        match counts.iter_mut().find(|known| known.0 == key) {
+            Some(known) => known.1 += 1,
+            None => counts.push((key, 1)),
+        }
+    }
+    counts.iter().max_by_key(|known| known.1).map_or(Key::NONE, |known| known.0)
 }
