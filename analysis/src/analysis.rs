@@ -29,7 +29,8 @@ pub struct Analysis<'a> {
     pub symbols: &'a Symbols<'a>,
     /// What is looked at. Everything, by default.
     pub scope: Scope,
-    /// How many threads decode. All cores, by default. No result depends on it.
+    /// How many threads decode. All cores, by default. No result depends on it. Other parallel work
+    /// goes to rayon's current pool.
     pub jobs: NonZeroUsize,
     /// Called after each batch of trace.
     pub progress: Option<Progress<'a>>,

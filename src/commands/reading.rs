@@ -111,6 +111,10 @@ impl ReadOptions {
         if let Some(symfs) = self.symfs.as_ref().filter(|symfs| !symfs.is_dir()) {
             terminal::say(format_args!("warning: --symfs {} is not a folder", symfs.display()));
         }
+        if let Some(jobs) = self.jobs {
+            // It fails for a second recording, as the pool is there by then.
+            _ = rayon::ThreadPoolBuilder::new().num_threads(jobs.into()).build_global();
+        }
         let recording = Recording::open(path, &self.open_options())?;
         let symbols = Symbols::new(
             &recording,

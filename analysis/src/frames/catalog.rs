@@ -93,10 +93,14 @@ impl Catalog {
         self.tables().edges[key.0 as usize]
     }
 
-    /// All functions and edges, indexed by key.
-    pub fn contents(&self) -> (Vec<FunctionRef>, Vec<Edge>) {
-        let tables = self.tables();
-        (tables.functions.clone(), tables.edges.clone())
+    /// Indexed by key.
+    pub fn functions(&self) -> Vec<FunctionRef> {
+        self.tables().functions.clone()
+    }
+
+    /// Indexed by key.
+    pub fn edges(&self) -> Vec<Edge> {
+        self.tables().edges.clone()
     }
 }
 

@@ -5,24 +5,34 @@ use std::ops::Range;
 use ptprof_decoder::{Block, CodeAddress, ExitKind};
 
 use super::tally::{RunCount, Tally, merge_equal};
-use super::{BlockProfile, ByNesting, CallEdge, Exit, Function, Instruction, Profile};
+use super::{BlockProfile, ByNesting, CallEdge, Calls, Exit, Function, Instruction, Profile};
 use crate::frames::{CallKind, Edge};
 use crate::symbols::{FunctionRef, Symbols};
 use crate::{Analysis, Cost};
 
 pub(super) fn profile(mut tally: Tally, analysis: &Analysis<'_>) -> Profile {
-    let mut profile = Profile::default();
-    for runs in tally.runs.chunk_by(|a, b| a.cmp_blocks(b).is_eq()) {
-        add_block(&mut profile, runs);
-        add_instructions(&mut profile.instructions, runs);
-    }
-    merge_equal(&mut profile.instructions, |a, b| a.at.cmp(&b.at), Instruction::absorb);
+    let by_block = || tally.runs.chunk_by(|a, b| a.cmp_blocks(b).is_eq());
+    let (instructions, (mut profile, edges)) = rayon::join(
+        || {
+            let mut list = Vec::new();
+            by_block().for_each(|runs| add_instructions(&mut list, runs));
+            merge_equal(&mut list, |a, b| a.at.cmp(&b.at), Instruction::absorb);
+            list
+        },
+        || {
+            let mut profile = Profile::default();
+            by_block().for_each(|runs| add_block(&mut profile, runs));
+            (profile, used_edges(&tally, analysis))
+        },
+    );
+    profile.instructions = instructions;
     for (&at, &time_ns) in &tally.time_ns {
         if let Some(id) = profile.instruction_id(at) {
             profile.instructions[id].time_ns = time_ns;
         }
     }
-    add_functions(&mut profile, &tally, analysis);
+    profile.call_edge_ids = vec![None; tally.calls_by().count()];
+    add_functions(&mut profile, edges, analysis);
     profile.total = profile.functions.iter().map(|function| function.own).sum();
 
     tally.gaps.sort_by_cached_key(super::ThreadGap::order);
@@ -140,9 +150,12 @@ fn stretches(
     stretches
 }
 
-fn add_functions(profile: &mut Profile, tally: &Tally, analysis: &Analysis<'_>) {
-    let (keyed, edges) = analysis.catalog.contents();
-    let stretches = stretches(&profile.instructions, analysis.symbols);
+/// An edge with its callee, its caller, its calls and its key.
+type UsedEdge = (Edge, FunctionRef, Option<FunctionRef>, [ByNesting<Calls>; 2], usize);
+
+/// The edges to list, in order.
+fn used_edges(tally: &Tally, analysis: &Analysis<'_>) -> Vec<UsedEdge> {
+    let (functions, edges) = (analysis.catalog.functions(), analysis.catalog.edges());
     let mut used: Vec<_> = (tally.calls_by().zip(edges).enumerate())
         .filter(|(key, (calls, _))| {
             calls.iter().any(|calls| calls.total().is_any())
@@ -150,11 +163,15 @@ fn add_functions(profile: &mut Profile, tally: &Tally, analysis: &Analysis<'_>) 
         })
         .map(|(key, (calls, edge))| {
             let caller = edge.site.map(|site| analysis.symbols.function_at(site).function);
-            (edge, keyed[edge.callee.0 as usize], caller, calls, key)
+            (edge, functions[edge.callee.0 as usize], caller, calls, key)
         })
         .collect();
-    used.sort_unstable_by_key(|(edge, callee, ..)| (edge.site, *callee, edge.kind));
+    used.sort_by_cached_key(|(edge, callee, ..)| (edge.site, *callee, edge.kind));
+    used
+}
 
+fn add_functions(profile: &mut Profile, used: Vec<UsedEdge>, analysis: &Analysis<'_>) {
+    let stretches = stretches(&profile.instructions, analysis.symbols);
     let of_edges = used.iter().flat_map(|(_, callee, caller, ..)| caller.iter().chain([callee]));
     let mut symbols: Vec<_> =
         stretches.iter().map(|stretch| &stretch.0).chain(of_edges).copied().collect();
@@ -164,6 +181,7 @@ fn add_functions(profile: &mut Profile, tally: &Tally, analysis: &Analysis<'_>) 
     let (own, inclusive) = (Cost::default(), Cost::default());
     let function = |&symbol| Function { symbol, calls: 0, is_recursive: false, own, inclusive };
     profile.functions = symbols.iter().map(function).collect();
+    let keyed = analysis.catalog.functions();
     profile.function_ids = keyed.iter().map(|&function| profile.function_id(function)).collect();
 
     for (function, range) in stretches {
@@ -179,7 +197,6 @@ fn add_functions(profile: &mut Profile, tally: &Tally, analysis: &Analysis<'_>) 
         block.function = instructions.peek().map_or(0, |first| first.function);
     }
 
-    profile.call_edge_ids = vec![None; tally.calls_by().count()];
     for (Edge { site, return_address, kind, .. }, callee, caller, calls, key) in used {
         let callee = id_of(callee);
         let function = &mut profile.functions[callee as usize];

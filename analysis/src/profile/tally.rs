@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ptprof_decoder::{
     Block, BlockKey, Cause, CodeAddress, Event, ExitKind, Step, StepId, Steps, Target, ThreadId,
 };
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::{ByNesting, Calls, ThreadGap, Transfer};
@@ -86,13 +87,12 @@ impl Tally {
     }
 
     pub fn sum(tallies: Vec<Self>) -> Self {
-        let sum = tallies.into_iter().reduce(|mut sum, other| {
+        let sum = tallies.into_par_iter().reduce_with(|mut sum, other| {
             sum.add(other);
+            sum.merge();
             sum
         });
-        let mut sum = sum.expect("there is at least one job");
-        sum.merge();
-        sum
+        sum.expect("there is at least one job")
     }
 
     /// Adds what `other` has seen, with counts of zero.
@@ -120,20 +120,20 @@ impl Tally {
         threads.for_each(|(sum, instructions)| *sum += instructions);
     }
 
+    fn merge_runs(runs: &mut Vec<RunCount>) {
+        let exit = |run: &RunCount| (run.instructions, run.kind);
+        let compare = |a: &RunCount, b: &_| a.cmp_blocks(b).then(exit(a).cmp(&exit(b)));
+        merge_equal(runs, compare, |sum, run| sum.count += run.count);
+    }
+
+    fn merge_transfers(transfers: &mut Vec<Transfer>) {
+        let key = |transfer: &Transfer| (transfer.from, transfer.to, transfer.kind);
+        merge_equal(transfers, |a, b| key(a).cmp(&key(b)), |sum, it| sum.count += it.count);
+    }
+
     fn merge(&mut self) {
-        merge_equal(
-            &mut self.runs,
-            |a, b| {
-                let by_block = a.cmp_blocks(b);
-                by_block.then((a.instructions, a.kind).cmp(&(b.instructions, b.kind)))
-            },
-            |sum, run| sum.count += run.count,
-        );
-        merge_equal(
-            &mut self.transfers,
-            |a, b| (a.from, a.to, a.kind).cmp(&(b.from, b.to, b.kind)),
-            |sum, transfer| sum.count += transfer.count,
-        );
+        let Self { runs, transfers, .. } = self;
+        rayon::join(|| Self::merge_runs(runs), || Self::merge_transfers(transfers));
     }
 
     #[cold]
@@ -265,6 +265,7 @@ impl Observer for Tally {
                 self.transfers.push(Transfer { from: run.last().at, to, kind, count });
             }
         }
-        self.merge();
+        Self::merge_runs(&mut self.runs);
+        Self::merge_transfers(&mut self.transfers);
     }
 }

@@ -1,15 +1,16 @@
 //! Shares a recording's slices among workers, in batches, and hands their pieces to consumers.
 
+use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::Duration;
 
 use super::batch::decode_slices;
 use super::engine::Engine;
-use super::follower::Shared;
+use super::follower::{Draft, Shared};
+use super::graph::Graph;
 use super::lane::TimeNeeds;
 use super::leg::Drafts;
+use super::order::{Alarm, InOrder};
 use super::phrase::Phrasing;
 use super::piece::Piece;
 use super::step::{Run, Steps};
@@ -87,39 +88,6 @@ impl Batch<'_> {
     }
 }
 
-/// State that passes from each batch to the next. See [`Batch::in_order`].
-#[derive(Default)]
-pub struct InOrder<T> {
-    turn: Mutex<(usize, T)>,
-    has_advanced: Condvar,
-}
-
-impl<T> InOrder<T> {
-    /// The state before the first batch.
-    pub fn new(state: T) -> Self {
-        Self { turn: Mutex::new((0, state)), has_advanced: Condvar::new() }
-    }
-
-    /// The state after the last batch.
-    pub fn into_inner(self) -> T {
-        self.turn.into_inner().unwrap_or_else(PoisonError::into_inner).1
-    }
-
-    fn enter<R>(&self, index: usize, has_failed: &AtomicBool, work: impl FnOnce(&mut T) -> R) -> R {
-        const FAILED: &str = "another worker panicked";
-        let mut turn = self.turn.lock().expect(FAILED);
-        while turn.0 != index {
-            assert!(!has_failed.load(Relaxed), "{FAILED}");
-            turn =
-                self.has_advanced.wait_timeout(turn, Duration::from_millis(100)).expect(FAILED).0;
-        }
-        let result = work(&mut turn.1);
-        turn.0 += 1;
-        self.has_advanced.notify_all();
-        result
-    }
-}
-
 /// Decodes a recording on one thread for each consumer.
 pub fn decode<C: Consumer>(
     recording: &Recording,
@@ -187,78 +155,91 @@ struct Job<'r> {
     has_failed: AtomicBool,
 }
 
-/// Tells the other workers of a panic, or they would wait for this one's turn for ever.
-struct Alarm<'a>(&'a AtomicBool);
-
-impl Drop for Alarm<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_or(std::thread::panicking(), Relaxed);
-    }
-}
-
 impl Job<'_> {
     fn work(&self, consumer: &mut impl Consumer) {
+        /// Batches differ in cost, so a worker that would have to wait for its turn decodes on.
+        const MOST_WAITING: usize = 3;
         let _alarm = Alarm(&self.has_failed);
         let mut engine = Engine::new(self.recording, self.phrasing);
         let mut drafts = Drafts::default();
-        while !self.is_stopped.load(Relaxed) {
-            let index = self.next_batch.fetch_add(1, Relaxed);
-            let Some(&[first, end]) = self.batch_starts.get(index..index + 2) else { break };
-            let slices = &self.slices[first..end];
-            if engine.is_full() {
-                consumer.retire(&engine.graph.steps);
-                engine = Engine::new(self.recording, self.phrasing);
-            }
-
-            engine.begin_batch(size(slices));
-            decode_slices(
-                &mut Shared { engine: &mut engine, boundaries: consumer },
-                slices,
-                self.needs,
-                &mut drafts,
-            );
-            for slice in slices {
-                self.recording.release(slice.stream, slice.range.clone());
-            }
-
-            engine.end_batch();
-            let pieces: Vec<_> = self.seams.enter(index, &self.has_failed, |seams| {
-                let pieces = drafts.finished.drain(..).map(|(number, mut draft)| {
-                    let slice = &slices[number];
-                    let turn = self.recording.streams()[slice.stream].turns[slice.turn];
-                    let thread = turn.thread;
-                    let is_last = self.last_slices[thread.0 as usize] == first + number;
-                    seams[thread.0 as usize].stitch(
-                        &mut engine.graph,
-                        &mut draft,
-                        turn.space,
-                        is_last,
-                    );
-                    Piece {
-                        thread,
-                        is_last,
-                        steps: draft.steps,
-                        events: draft.events,
-                        times: draft.times,
-                    }
-                });
-                pieces.collect()
-            });
-
-            let batch = Batch {
-                index,
-                pieces: &pieces,
-                steps: &engine.graph.steps,
-                bytes: size(slices),
-                total_bytes: self.total_bytes,
-                has_failed: &self.has_failed,
+        let mut waiting = VecDeque::new();
+        loop {
+            let may_go_on = match waiting.front() {
+                Some(&(index, _)) => {
+                    waiting.len() < MOST_WAITING
+                        && !engine.is_full()
+                        && !self.seams.is_turn_of(index)
+                }
+                None => true,
             };
-            if consumer.consume(&batch).is_break() {
-                self.is_stopped.store(true, Relaxed);
+            if may_go_on && let Some(index) = self.take_batch() {
+                if engine.is_full() {
+                    consumer.retire(&engine.graph.steps);
+                    engine = Engine::new(self.recording, self.phrasing);
+                }
+                self.decode(
+                    index,
+                    &mut Shared { engine: &mut engine, boundaries: consumer },
+                    &mut drafts,
+                );
+                waiting.push_back((index, std::mem::take(&mut drafts.finished)));
+            } else if let Some((index, finished)) = waiting.pop_front() {
+                let pieces = self.stitch(index, &mut engine.graph, finished);
+                self.deliver(index, &pieces, &engine.graph.steps, consumer);
+                drafts.spare.clear();
+                drafts.spare.extend(pieces.into_iter().map(|piece| piece.steps));
+            } else {
+                return consumer.retire(&engine.graph.steps);
             }
-            drafts.spare.clear();
-            drafts.spare.extend(pieces.into_iter().map(|piece| piece.steps));
         }
-        consumer.retire(&engine.graph.steps);
+    }
+
+    fn take_batch(&self) -> Option<usize> {
+        let index = (!self.is_stopped.load(Relaxed)).then(|| self.next_batch.fetch_add(1, Relaxed));
+        index.filter(|index| index + 1 < self.batch_starts.len())
+    }
+
+    fn slices_of(&self, batch: usize) -> &[Slice] {
+        &self.slices[self.batch_starts[batch]..self.batch_starts[batch + 1]]
+    }
+
+    fn decode(&self, batch: usize, shared: &mut Shared<'_, '_>, drafts: &mut Drafts) {
+        let slices = self.slices_of(batch);
+        shared.engine.begin_batch(size(slices));
+        decode_slices(shared, slices, self.needs, drafts);
+        shared.engine.end_batch();
+        for slice in slices {
+            self.recording.release(slice.stream, slice.range.clone());
+        }
+    }
+
+    fn stitch(
+        &self,
+        batch: usize,
+        graph: &mut Graph<'_>,
+        drafts: Vec<(usize, Draft)>,
+    ) -> Vec<Piece> {
+        self.seams.enter(batch, &self.has_failed, |seams| {
+            let pieces = drafts.into_iter().map(|(number, mut draft)| {
+                let number = self.batch_starts[batch] + number;
+                let slice = &self.slices[number];
+                let Turn { thread, space, .. } =
+                    self.recording.streams()[slice.stream].turns[slice.turn];
+                let is_last = self.last_slices[thread.0 as usize] == number;
+                seams[thread.0 as usize].stitch(graph, &mut draft, space, is_last);
+                let Draft { steps, events, times, .. } = draft;
+                Piece { thread, is_last, steps, events, times }
+            });
+            pieces.collect()
+        })
+    }
+
+    fn deliver(&self, index: usize, pieces: &[Piece], steps: &Steps, consumer: &mut impl Consumer) {
+        let (bytes, total_bytes) = (size(self.slices_of(index)), self.total_bytes);
+        let batch =
+            Batch { index, pieces, steps, bytes, total_bytes, has_failed: &self.has_failed };
+        if consumer.consume(&batch).is_break() {
+            self.is_stopped.store(true, Relaxed);
+        }
     }
 }

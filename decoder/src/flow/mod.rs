@@ -25,6 +25,7 @@ mod lane;
 mod leg;
 #[cfg(feature = "libipt")]
 mod libipt;
+mod order;
 mod phrase;
 mod piece;
 mod reader;
@@ -35,7 +36,8 @@ mod tokens;
 mod walker;
 
 pub use block::{Block, BlockKey, Branch, ExitKind, Instruction};
-pub use driver::{Batch, Consumer, DecodeOptions, InOrder, decode};
+pub use driver::{Batch, Consumer, DecodeOptions, decode};
+pub use order::InOrder;
 pub use phrase::Phrasing;
 pub use piece::{Event, Gap, GapReason, Piece};
 pub use step::{Arrival, Cause, Run, RunId, Step, StepId, Steps, Target};

@@ -49,16 +49,12 @@ pub fn write(
     clocks: Range<u64>,
     folder: Folder,
 ) -> io::Result<()> {
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(analysis.jobs.get());
-    let pool = pool.build().map_err(io::Error::other)?;
     let report = Report::new(analysis, profile, clocks, &folder);
     sequence::write(&report)?;
-    pool.install(|| {
-        recording::write(&report)?;
-        control_flow::write(&report)?;
-        code::write(&report)?;
-        markers::write(&report)
-    })?;
+    recording::write(&report)?;
+    control_flow::write(&report)?;
+    code::write(&report)?;
+    markers::write(&report)?;
     drop(report);
     folder.publish()
 }
