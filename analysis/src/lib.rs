@@ -20,6 +20,8 @@
 //! # Ok::<(), ptprof_decoder::Error>(())
 //! ```
 
+#![deny(unsafe_code)]
+
 mod analysis;
 mod cost;
 pub mod diff;

@@ -182,7 +182,17 @@ pub fn keep(path: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathB
         make(&partial)?;
         fs::rename(partial, path)?;
     }
+    warm(path)?;
     Ok(path.to_owned())
+}
+
+/// Reads a file or folder, so that no run is charged for bringing it into memory.
+pub fn warm(path: &Path) -> Result<()> {
+    if path.is_dir() {
+        return fs::read_dir(path)?.try_for_each(|entry| warm(&entry?.path()));
+    }
+    std::io::copy(&mut fs::File::open(path)?, &mut std::io::sink())?;
+    Ok(())
 }
 
 /// Deletes a file or folder, if there is one.

@@ -45,10 +45,6 @@ pub struct Options {
     #[arg(long, default_value_t = 1.0)]
     scale: f64,
 
-    /// Size of the inputs in the perf section, relative to --scale
-    #[arg(long, default_value_t = 0.05)]
-    perf_scale: f64,
-
     /// Size of the inputs in the large section, relative to --scale
     #[arg(long, default_value_t = 20.0)]
     large_scale: f64,

@@ -42,7 +42,7 @@ pub mod error;
 pub mod flow;
 pub mod jitdump;
 pub mod limits;
-#[expect(unsafe_code, reason = "prefetching")]
+#[allow(unsafe_code, reason = "it prefetches")]
 mod memory;
 pub mod packet;
 pub mod perf;

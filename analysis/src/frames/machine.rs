@@ -169,26 +169,17 @@ impl<'a, 'r> Machine<'a, 'r> {
         clock: &Cost,
         observer: &mut impl FrameObserver,
     ) {
-        self.open_with(0, edge, function, link, return_address, clock, observer);
+        self.open_with(Opening { edge, function, link, return_address, flags: 0 }, clock, observer);
     }
 
     #[inline(never)]
-    #[expect(clippy::too_many_arguments, reason = "they stay in registers")]
     pub(super) fn open_with(
         &mut self,
-        flags: u8,
-        edge: EdgeKey,
-        function: FunctionKey,
-        link: Link,
-        return_address: u64,
+        opening: Opening,
         clock: &Cost,
         observer: &mut impl FrameObserver,
     ) {
-        Live::new(self).open(
-            Opening { edge, function, link, return_address, flags },
-            clock,
-            observer,
-        );
+        Live::new(self).open(opening, clock, observer);
     }
 
     /// Closes the top frame, which must not be the floor.

@@ -10,6 +10,7 @@ use ptprof_decoder::ThreadId;
 
 use super::catalog::{CallKind, Edge, EdgeKey, FunctionKey};
 use super::irregular::Landing;
+use super::live::Opening;
 use super::machine::{FrameObserver, Machine};
 use super::stack::{Frame, Link, UNKNOWN_ADDRESS};
 use crate::Cost;
@@ -215,7 +216,7 @@ impl Machine<'_, '_> {
         let flags = if edge.is_some() { Frame::RESUMED } else { 0 };
         let edge =
             edge.unwrap_or_else(|| self.edge_key(Edge::without_site(function, CallKind::Outer)));
-        self.open_with(flags, edge, function, link, return_address, clock, observer);
+        self.open_with(Opening { edge, function, link, return_address, flags }, clock, observer);
     }
 }
 

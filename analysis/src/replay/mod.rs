@@ -6,6 +6,7 @@
 
 mod meaning;
 mod phrases;
+mod play;
 mod survey;
 mod worker;
 

@@ -133,24 +133,20 @@ impl Skeleton {
                 };
                 for bone in &self.bones[std::mem::replace(&mut first_bone, end)..end] {
                     let mut clock = absolute(bone.clock);
-                    let effect = |id: StepId| &known[id.0 as usize].meaning.effect;
                     match bone.part {
-                        Part::Before(id) => before(
-                            &mut Live::new(machine),
-                            effect(id),
-                            id,
-                            batch.steps,
-                            &clock,
-                            &mut (),
-                        ),
-                        Part::After(id) => after(
-                            &mut Live::new(machine),
-                            effect(id),
-                            id,
-                            batch.steps,
-                            &clock,
-                            &mut (),
-                        ),
+                        Part::Before(id) | Part::After(id) => {
+                            let is_before = matches!(bone.part, Part::Before(_));
+                            let apply = if is_before { before } else { after };
+                            let effect = &known[id.0 as usize].meaning.effect;
+                            apply(
+                                &mut Live::new(machine),
+                                effect,
+                                id,
+                                batch.steps,
+                                &clock,
+                                &mut (),
+                            );
+                        }
                         Part::Tick => _ = machine.tick(clock.time_ns, &mut clock),
                         Part::End => machine.end(&clock, &mut ()),
                     }

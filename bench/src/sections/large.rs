@@ -3,12 +3,13 @@
 use anyhow::Result;
 
 use super::MIB;
-use crate::lab::{Lab, remove};
+use crate::lab::{Lab, remove, warm};
 use crate::table::{Table, Target, figure};
 
 /// `--lcov` is missing because it needs the programs' sources.
-const OUTPUTS: [&str; 10] = [
+const OUTPUTS: [&str; 12] = [
     "report",
+    "report --json",
     "report --callgrind -o -",
     "report --folded -o -",
     "report --flamegraph -o -",
@@ -18,6 +19,7 @@ const OUTPUTS: [&str; 10] = [
     "trace --blocks",
     "trace --basic-blocks",
     "trace --instructions",
+    "trace --packets",
 ];
 
 pub fn run(lab: &Lab) -> Result<()> {
@@ -48,6 +50,7 @@ pub fn run(lab: &Lab) -> Result<()> {
             ],
         );
         for command in OUTPUTS {
+            recordings.iter().try_for_each(|recording| warm(recording))?;
             let first = lab.measure_reading(command, &recordings[0])?;
             let second = lab.measure_reading(command, &recordings[1])?;
             let growth = (second.cpu / long) / (first.cpu / short);

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::lab::Lab;
+use crate::lab::{Lab, warm};
 use crate::measure::Job;
 use crate::table::{Table, Target, figure, ratio};
 
@@ -26,9 +26,8 @@ const CONTESTS: [Contest; 4] = [
 
 pub fn run(lab: &Lab) -> Result<()> {
     let version = Job::new("perf").arg("--version").output()?;
-    let scale = lab.options.perf_scale;
     let mut recordings = Vec::new();
-    for workload in lab.workloads(scale)? {
+    for workload in lab.workloads(1.0)? {
         let recording = lab.recording(&workload)?;
         let errors =
             Job::new("perf").args(["script", "--itrace=e", "-i"]).arg(&recording).output()?;
@@ -37,21 +36,22 @@ pub fn run(lab: &Lab) -> Result<()> {
     }
 
     for contest in CONTESTS {
-        let mut columns = vec![figure("Instructions", " M"), figure("perf", " s")];
+        let mut columns = vec![figure("Instructions", " G"), figure("perf", " s")];
         for command in contest.ours {
             let ratio = ratio("Ratio", Target::Mean(contest.target));
             columns.extend([figure(&format!("`{command}`"), " s"), ratio]);
         }
         let note = format!(
             "Wall time, against {version}, with text going to `/dev/null`. Both read the same \
-             recording, of {scale} times the usual input. perf met no decode error."
+             recording, and perf met no decode error."
         );
         let heading = format!("Against `perf {}`", contest.perf);
         let mut table = Table::start(&heading, &note, "Program", columns);
         for (name, instructions, recording) in &recordings {
+            warm(recording)?;
             let perf = Job::new("perf").args(contest.perf.split(' ')).arg("-i").arg(recording);
             let theirs = lab.measure(&perf)?.wall;
-            let mut row = vec![*instructions as f64 / 1e6, theirs];
+            let mut row = vec![*instructions as f64 / 1e9, theirs];
             for command in contest.ours {
                 let ours = lab.measure_reading(command, recording)?.wall;
                 row.extend([ours, theirs / ours]);

@@ -25,7 +25,7 @@ pub(super) fn decode_slices(
         }
     }
     let mut lanes: Vec<Lane<'_>> = Vec::with_capacity(LANES);
-    let most = if shared.engine.table.is_large() { LANES } else { LANES / 2 };
+    let most_lanes = if shared.engine.table.is_large() { LANES } else { LANES / 2 };
     loop {
         lanes.retain_mut(|lane| {
             let follower = &lane.follower;
@@ -34,7 +34,7 @@ pub(super) fn decode_slices(
                 && shared.engine.has_keys();
             is_ready || prepare(lane, shared, drafts)
         });
-        while lanes.len() < most
+        while lanes.len() < most_lanes
             && let Some(stretch) = stretches.next()
         {
             let mut lane = Lane::new(shared, &stretch, needs, drafts);

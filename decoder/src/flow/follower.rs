@@ -3,8 +3,9 @@
 
 use super::engine::Engine;
 use super::graph::{Boundaries, Entry, Graph, StateId};
-use super::hot::{Returns, Track};
+use super::hot::Track;
 use super::piece::{Event, Gap, GapReason};
+use super::returns::Returns;
 use super::step::{Cause, StepId, Target};
 use super::tokens::{Queue, Token};
 use super::walker::{Bits, Cursor, Input, LONGEST_SILENT_WALK, Outcome, StackEffect};

@@ -11,66 +11,16 @@ use arrayvec::ArrayVec;
 use super::cache::{Key, Move, Slot, Table};
 use super::graph::StateId;
 use super::phrase::{Cut, Phrase};
+use super::returns::Returns;
 use super::step::StepId;
 use super::tokens::{Queue, Token};
 use super::walker::Cursor;
 use crate::prefetch;
 
 /// The most moves that one call makes in each lane.
-const ROUNDS: usize = 128;
-/// Four lanes hide the latency of the second-level cache. More help with large programs.
+pub(super) const ROUNDS: usize = 128;
+/// Half as many hide the latency of the caches. All are used once the table has outgrown those.
 pub(super) const LANES: usize = 32;
-
-/// The return-compression stack. Below its entries lie only [`StateId::NONE`]s.
-pub(super) struct Returns {
-    entries: Vec<StateId>,
-    top: usize,
-}
-
-impl Returns {
-    /// The hardware keeps 64. More are kept here, so that a damaged trace fails at one place.
-    const NEWEST: usize = 256;
-    /// There are this many places on either side of the top, so the hot loop checks no bounds.
-    const ROOM: usize = ROUNDS * Phrase::RETURNS + Self::NEWEST;
-
-    pub fn new() -> Self {
-        Self { entries: vec![StateId::NONE; 3 * Self::ROOM], top: Self::ROOM + ROUNDS / 2 }
-    }
-
-    pub fn clear(&mut self) {
-        self.entries[..=self.top].fill(StateId::NONE);
-        self.top = self.top.min(Self::ROOM + ROUNDS / 2);
-    }
-
-    /// The newest entries, from the oldest of them on. Those that were never pushed are `NONE`.
-    pub fn newest(&mut self) -> &mut [StateId] {
-        self.make_room();
-        &mut self.entries[self.top + 1 - Self::NEWEST..=self.top]
-    }
-
-    pub fn push(&mut self, state: StateId) {
-        self.make_room();
-        self.top += 1;
-        self.entries[self.top] = state;
-    }
-
-    pub fn pop(&mut self) -> StateId {
-        self.make_room();
-        self.top -= 1;
-        self.entries[self.top + 1]
-    }
-
-    fn make_room(&mut self) {
-        if self.top < Self::ROOM {
-            self.entries.truncate(self.top + 1);
-            self.entries.splice(..0, [StateId::NONE; Self::ROOM]);
-            self.top += Self::ROOM;
-        }
-        if self.entries.len() <= self.top + Self::ROOM {
-            self.entries.resize(self.top + 2 * Self::ROOM, StateId::NONE);
-        }
-    }
-}
 
 /// The part of a lane that the hot loop works on.
 pub(super) struct Track {
@@ -78,7 +28,7 @@ pub(super) struct Track {
     pub tokens: Queue,
     pub returns: Returns,
     pub steps: Vec<StepId>,
-    /// The moves made, if phrases are on, until the trainer takes or clears them.
+    /// The moves made while the trainer was sampling, until it takes them.
     pub log: Vec<Taken>,
     /// Set when the loop stops because the next token is not in the table.
     pub has_missed: bool,
@@ -114,7 +64,6 @@ struct Registers {
 impl Registers {
     /// Makes room in the track for [`ROUNDS`] moves.
     fn load(track: &mut Track, number: usize, mode: Mode) -> Self {
-        track.returns.make_room();
         track.steps.reserve(ROUNDS * if mode == SINGLES { 1 } else { Cut::MOST_STEPS });
         track.log.reserve(if mode == LOGGED_PHRASES { ROUNDS } else { 0 });
         let tokens = track.tokens.padded();
@@ -123,7 +72,7 @@ impl Registers {
             slot: std::ptr::null(),
             chosen: std::ptr::null(),
             token: tokens.as_mut_ptr(),
-            top: track.returns.entries.as_mut_ptr().wrapping_add(track.returns.top),
+            top: track.returns.lend(),
             step: track.steps.spare_capacity_mut().as_mut_ptr().cast(),
             log: track.log.spare_capacity_mut().as_mut_ptr().cast(),
             track: number,
@@ -139,10 +88,10 @@ impl Registers {
             *self.token = self.key.token();
             track.steps.set_len(self.step.offset_from_unsigned(track.steps.as_ptr()));
             track.log.set_len(self.log.offset_from_unsigned(track.log.as_ptr()));
-            track.returns.top = self.top.offset_from_unsigned(track.returns.entries.as_ptr());
             self.token.offset_from_unsigned(track.tokens.padded().as_ptr())
         };
         track.tokens.skip(tokens);
+        track.returns.take_back(self.top);
         (track.cursor, track.has_missed) = (self.key.cursor(), has_missed);
         track.silent_steps = if tokens == 0 { track.silent_steps + rounds } else { 0 };
     }
@@ -151,7 +100,8 @@ impl Registers {
     ///
     /// # Safety
     ///
-    /// `slot` must be the key's, in the table that `phrases` are of.
+    /// `slot` must be the key's, in the table that `phrases` are of. With `AVX2`, the processor
+    /// must have that.
     #[inline(always)]
     unsafe fn choose<const MODE: Mode, const AVX2: bool>(&mut self, phrases: &[Phrase]) {
         // SAFETY: a slot's phrase exists, a phrase's worth of padding follows the tokens, and
@@ -201,9 +151,11 @@ impl Registers {
     }
 }
 
+/// Which moves the loop makes. It would be an enum if those could be const parameters.
 pub(super) type Mode = u8;
 pub(super) const SINGLES: Mode = 0;
 pub(super) const PHRASES: Mode = 1;
+/// Phrases, with each move noted in [`Track::log`].
 pub(super) const LOGGED_PHRASES: Mode = 2;
 
 /// Advances all tracks in turn until a quarter have missed, or for a bounded number of rounds.
@@ -212,10 +164,7 @@ pub(super) fn replay<const MODE: Mode>(table: &mut Table, tracks: &mut [&mut Tra
     #[cfg(target_arch = "x86_64")]
     if MODE != SINGLES && is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
-        unsafe fn with_avx2<const MODE: Mode>(
-            table: &mut Table,
-            tracks: &mut [&mut Track],
-        ) -> usize {
+        fn with_avx2<const MODE: Mode>(table: &mut Table, tracks: &mut [&mut Track]) -> usize {
             // SAFETY: the processor has the feature.
             unsafe { make_rounds::<MODE, true>(table, tracks) }
         }
@@ -277,7 +226,8 @@ unsafe fn make_rounds<const MODE: Mode, const AVX2: bool>(
                 lane.make_move::<MODE>();
                 aim(lane);
             }
-            // Keys in use move to where their search begins. The other stays within its own.
+            // A key in use moves to where its search begins. The key that was there moves further
+            // along its own search, past no free slot.
             if let Some((home, index)) = displaced {
                 slots.add(home).swap(slots.add(index));
             }

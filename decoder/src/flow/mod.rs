@@ -9,7 +9,7 @@
 //! The flow rules are written once: `walker` says what an instruction does with a packet, and
 //! `rules` what a sequence of packets means. Everything else makes them fast. A [`Step`] is
 //! what the walker did from one state on one input; it is worked out once, and afterwards costs
-//! one table look-up. A [`Consumer`] likewise works out once what a step means to it.
+//! one table look-up, or a share of one in a `phrase`. A [`Consumer`] likewise works out once what a step means to it.
 //!
 //! Start at [`decode`].
 
@@ -29,6 +29,7 @@ mod order;
 mod phrase;
 mod piece;
 mod reader;
+mod returns;
 mod rules;
 mod step;
 mod stitch;

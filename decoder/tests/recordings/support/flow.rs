@@ -100,7 +100,7 @@ struct Collector<'a>(&'a InOrder<Vec<Flow>>);
 
 impl Consumer for Collector<'_> {
     fn passes_through(&mut self, entering: &Run, _: &Run) -> bool {
-        entering.entry.is_multiple_of(2)
+        entering.entry & 1 == 0
     }
 
     fn consume(&mut self, batch: &Batch<'_>) -> ControlFlow<()> {
