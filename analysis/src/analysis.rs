@@ -32,6 +32,9 @@ pub struct Analysis<'a> {
     /// How many threads decode. All cores, by default. No result depends on it. Other parallel work
     /// goes to rayon's current pool.
     pub jobs: NonZeroUsize,
+    /// As [`DecodeOptions::shares_code`](ptprof_decoder::DecodeOptions::shares_code), and off by
+    /// default. It must not change after the first pass.
+    pub shares_code: bool,
     /// Called after each batch of trace.
     pub progress: Option<Progress<'a>>,
     pub(crate) catalog: Catalog,
@@ -47,6 +50,7 @@ impl<'a> Analysis<'a> {
             symbols,
             scope: Scope::default(),
             jobs: std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
+            shares_code: false,
             progress: None,
             catalog: Catalog::default(),
             seeds: OnceLock::new(),

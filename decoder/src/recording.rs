@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use rustc_hash::FxHashMap;
 
 use crate::bytes::Bytes;
-use crate::code::{CodeImages, Locator, Mapping, Object, Space, SpaceId};
+use crate::code::{CodeImages, Locator, Mapping, Object, Relocations, Space, SpaceId};
 use crate::config::TraceConfig;
 use crate::error::{Defect, Error};
 use crate::limits;
@@ -195,6 +195,12 @@ impl Recording {
     /// The code of an address space.
     pub fn space(&self, id: SpaceId) -> Space<'_> {
         self.code.space(id)
+    }
+
+    /// The ways into [`SpaceId::SHARED`]. The first call may open every mapped file.
+    pub(crate) fn relocations(&self) -> &Relocations {
+        let turns = self.streams.iter().flat_map(|stream| &stream.turns);
+        self.code.relocations(turns.map(|turn| turn.space))
     }
 
     /// The names of a process's generated code, as the text of a perf map.

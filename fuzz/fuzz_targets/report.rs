@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     };
     let symbols = ptprof_fuzz::symbols(&recording);
     let mut analysis = Analysis::new(&recording, &symbols);
-    analysis.jobs = NonZeroUsize::MIN;
+    (analysis.jobs, analysis.shares_code) = (NonZeroUsize::MIN, true);
     let profile = analysis.profile(&ProfileOptions { time: true, ..ProfileOptions::default() });
     callgrind::write(&analysis, &profile, &mut std::io::sink()).unwrap();
 });

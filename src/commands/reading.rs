@@ -134,6 +134,7 @@ impl ReadOptions {
         analysis.scope = Scope { threads: self.threads(&recording)?, within: self.within.clone() };
         analysis.jobs =
             self.jobs.and_then(|jobs| NonZeroUsize::new(jobs.into())).unwrap_or(analysis.jobs);
+        analysis.shares_code = true;
         analysis.progress = Some(&progress);
         let result = work(&mut analysis);
         symbols

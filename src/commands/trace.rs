@@ -64,6 +64,7 @@ pub fn execute(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let options = TraceOptions { unit, ids: *ids, clocks: arguments.window.clocks()?, last: *last };
     check_file(output, Some(input.path()))?;
     read.analyse(input.path(), |analysis| {
+        analysis.shares_code = !options.shows_addresses();
         let profile = options.first_pass(analysis).map(|pass| read.profile(analysis, &pass));
         let profile = profile.transpose()?;
         if is_stdout(output) && last.is_none() {

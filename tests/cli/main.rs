@@ -15,6 +15,7 @@ mod perf_script;
 mod phrases;
 mod reading;
 mod record;
+mod sharing;
 mod software;
 mod support;
 mod tables;

@@ -182,6 +182,7 @@ impl Analysis<'_> {
         let options = DecodeOptions {
             turns: Some(&is_wanted),
             ticks: needs.time,
+            shares_code: self.shares_code,
             phrasing: match needs.frames {
                 _ if !O::ADDS_UP || scope.within.is_some() => Phrasing::None,
                 true => Phrasing::Framed,

@@ -237,7 +237,14 @@ impl<'a> Builder<'a> {
         let tables =
             histories.into_iter().map(|stays| Table::new(stays.into_iter().map(piece))).collect();
         debug_assert_eq!(image_spaces[KERNEL_IMAGE].0, KERNEL_PID);
-        Ok(CodeImages { objects, image_spaces, jit_names, tables, spaces })
+        Ok(CodeImages {
+            objects,
+            image_spaces,
+            jit_names,
+            tables,
+            spaces,
+            sharing: Default::default(),
+        })
     }
 
     fn replay(

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use rustc_hash::FxHashMap;
 
-use super::history::{Content, Source};
+use super::history::Content;
+use super::sharing::{Relocations, Sharing};
 use super::space::{Piece, Space, Table};
 use super::{Mapping, Object, ObjectId, SpaceId};
 use crate::config::AddressFilter;
@@ -28,13 +30,19 @@ pub(crate) struct CodeImages {
     pub jit_names: FxHashMap<u32, Vec<u8>>,
     pub(super) tables: Vec<Table>,
     pub(super) spaces: Vec<View>,
+    pub(super) sharing: OnceLock<Sharing>,
 }
 
 impl CodeImages {
     pub fn space(&self, id: SpaceId) -> Space<'_> {
-        let View { table, frozen_at_ns } = self.spaces[id.0 as usize];
-        let kernel = &self.tables[KERNEL_IMAGE];
-        Space { objects: &self.objects, user: &self.tables[table], kernel, frozen_at_ns }
+        let (user, frozen_at_ns) = match self.sharing.get() {
+            Some(sharing) if id == SpaceId::SHARED => (&sharing.table, None),
+            _ => {
+                let View { table, frozen_at_ns } = self.spaces[id.0 as usize];
+                (&self.tables[table], frozen_at_ns)
+            }
+        };
+        Space { objects: &self.objects, user, kernel: &self.tables[KERNEL_IMAGE], frozen_at_ns }
     }
 
     /// One row for each process, object and bias. It opens every mapped file.
@@ -46,21 +54,28 @@ impl CodeImages {
                 |piece: &&Piece| frozen_at_ns.is_none_or(|at| piece.validity.contains(at));
             for piece in self.tables[table].pieces().filter(is_seen) {
                 let Range { start, end } = piece.range;
-                let (object, bias) = match piece.source {
-                    Source { content: Content::Layer { object, bias }, .. } => (object, bias),
-                    Source { file: Some(view), .. } => {
-                        let offsets = start.wrapping_sub(view.base)..end.wrapping_sub(view.base);
-                        let displacement = self.displacement(view.object, offsets);
-                        (view.object, view.base.wrapping_sub(displacement))
-                    }
-                    Source { file: None, .. } => continue,
-                };
+                let Some((object, bias)) = self.bias_of(piece) else { continue };
                 let extent = extents.entry((pid, object, bias)).or_insert((start, end));
                 *extent = (start.min(extent.0), end.max(extent.1));
             }
         }
         let row = |((pid, object, bias), (start, end))| Mapping { pid, object, start, end, bias };
         extents.into_iter().map(row).collect()
+    }
+
+    /// A piece's object, and what is added to that object's addresses to give run-time ones.
+    pub(super) fn bias_of(&self, piece: &Piece) -> Option<(ObjectId, u64)> {
+        if let Content::Layer { object, bias } = piece.source.content {
+            return Some((object, bias));
+        }
+        let (view, Range { start, end }) = (piece.source.file?, &piece.range);
+        let offsets = start.wrapping_sub(view.base)..end.wrapping_sub(view.base);
+        Some((view.object, view.base.wrapping_sub(self.displacement(view.object, offsets))))
+    }
+
+    /// The ways into [`SpaceId::SHARED`]. The first call says which spaces have trace.
+    pub fn relocations(&self, spaces: impl Iterator<Item = SpaceId>) -> &Relocations {
+        &self.sharing.get_or_init(|| Sharing::new(self, spaces)).relocations
     }
 
     /// Turns filters on file offsets into filters on the addresses of objects.

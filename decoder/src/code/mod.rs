@@ -7,6 +7,7 @@ mod history;
 mod images;
 mod layers;
 mod locate;
+mod sharing;
 mod space;
 
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use file::ObjectFile;
 pub(crate) use images::CodeImages;
 pub(crate) use locate::Locator;
+pub(crate) use sharing::{Relocation, Relocations, is_stand_in};
 pub use space::Space;
 
 /// An index into [`crate::Recording::objects`]. Objects are sorted by path and then version, so ids
@@ -35,6 +37,11 @@ pub struct CodeAddress {
 /// parent's, if that has no versions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SpaceId(pub u32);
+
+impl SpaceId {
+    /// The made-up space that holds the code of several processes.
+    pub(crate) const SHARED: Self = Self(u32::MAX);
+}
 
 /// Where an object's bytes came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

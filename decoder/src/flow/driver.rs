@@ -15,7 +15,8 @@ use super::phrase::Phrasing;
 use super::piece::Piece;
 use super::step::{Run, Steps};
 use super::stitch::Seam;
-use crate::{Recording, Slice, Turn};
+use crate::code::Relocations;
+use crate::{Decoder, Recording, Slice, Turn};
 
 /// What to decode, and how to cut it. The flow does not depend on the cuts.
 #[derive(Clone)]
@@ -26,6 +27,10 @@ pub struct DecodeOptions<'a> {
     pub ticks: bool,
     /// Which steps may be joined: see [`Steps::parts`]. That is several times faster.
     pub phrasing: Phrasing,
+    /// Whether processes that run the same files may share their runs, which is several times faster
+    /// where there are many. Their run-time addresses are then stand-ins, but for those of gaps:
+    /// equal, and as far apart within a file, where the real ones are.
+    pub shares_code: bool,
     /// About how many bytes of trace make a slice.
     pub slice_bytes: u64,
     /// About how many bytes of trace make a batch.
@@ -38,6 +43,7 @@ impl Default for DecodeOptions<'_> {
             turns: None,
             ticks: false,
             phrasing: Phrasing::None,
+            shares_code: false,
             slice_bytes: 16 << 10,
             batch_bytes: 1 << 20,
         }
@@ -115,6 +121,9 @@ pub fn decode<C: Consumer>(
         recording,
         needs: TimeNeeds { ticks: options.ticks, versions },
         phrasing: options.phrasing,
+        // libipt reads the addresses by itself.
+        relocations: (options.shares_code && recording.decoder() == Decoder::Own)
+            .then(|| recording.relocations()),
         total_bytes: size(&slices),
         slices,
         last_slices,
@@ -142,6 +151,7 @@ struct Job<'r> {
     recording: &'r Recording,
     needs: TimeNeeds,
     phrasing: Phrasing,
+    relocations: Option<&'r Relocations>,
     slices: Vec<Slice>,
     total_bytes: u64,
     /// By thread.
@@ -160,7 +170,7 @@ impl Job<'_> {
         /// Batches differ in cost, so a worker that would have to wait for its turn decodes on.
         const MOST_WAITING: usize = 3;
         let _alarm = Alarm(&self.has_failed);
-        let mut engine = Engine::new(self.recording, self.phrasing);
+        let mut engine = Engine::new(self.recording, self.relocations, self.phrasing);
         let mut drafts = Drafts::default();
         let mut waiting = VecDeque::new();
         loop {
@@ -175,7 +185,7 @@ impl Job<'_> {
             if may_go_on && let Some(index) = self.take_batch() {
                 if engine.is_full() {
                     consumer.retire(&engine.graph.steps);
-                    engine = Engine::new(self.recording, self.phrasing);
+                    engine = Engine::new(self.recording, self.relocations, self.phrasing);
                 }
                 self.decode(
                     index,

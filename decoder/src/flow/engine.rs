@@ -8,6 +8,7 @@ use super::phrase::{Phrasing, Trainer};
 use super::step::RunId;
 use super::tokens::Token;
 use super::walker::{Cursor, Input, Transition, walk};
+use crate::code::Relocations;
 use crate::{Recording, Validity};
 
 pub(super) struct Engine<'r> {
@@ -30,8 +31,12 @@ impl<'r> Engine<'r> {
     /// compiler needs about half as many.
     const LIMIT: usize = 1 << 20;
 
-    pub fn new(recording: &'r Recording, phrasing: Phrasing) -> Self {
-        let (graph, table) = (Graph::new(recording), Table::new());
+    pub fn new(
+        recording: &'r Recording,
+        relocations: Option<&'r Relocations>,
+        phrasing: Phrasing,
+    ) -> Self {
+        let (graph, table) = (Graph::new(recording, relocations), Table::new());
         Self {
             graph,
             table,

@@ -68,6 +68,7 @@ pub(super) const HEAD_STEPS: usize = 2;
 
 pub(super) struct Follower {
     pub track: Track,
+    /// The thread's own. The addresses that it is given must be translated for that.
     pub space: SpaceId,
     /// The time that picks versions of code.
     pub now_ns: u64,
@@ -142,16 +143,18 @@ impl Follower {
         steps.extend([StepId::EMPTY; HEAD_STEPS]);
         self.track.steps = steps;
         if space != self.space {
+            let views =
+                [std::mem::replace(&mut self.space, space), space].map(|it| graph.view_of(it));
             // The processor compares bare addresses, so a return may match another process's call.
-            for state in
-                self.track.returns.newest().iter_mut().filter(|state| **state != StateId::NONE)
-            {
-                *state = graph.reenter(*state, space, self.now_ns);
+            let Track { returns, cursor, .. } = &mut self.track;
+            let states =
+                returns.newest().iter_mut().chain(self.rest.is_none().then_some(&mut cursor.state));
+            for state in states.filter(|state| **state != StateId::NONE) {
+                *state = graph.carry_over(*state, views, self.now_ns);
             }
-            self.space = space;
         }
         if self.is_following() {
-            self.track.cursor.state = graph.reenter(self.track.cursor.state, space, self.now_ns);
+            self.track.cursor.state = graph.reenter(self.track.cursor.state, self.now_ns);
             self.start = Some(self.track.cursor.state);
         } else {
             self.rest = Some(Rest::Unknown);
@@ -173,7 +176,7 @@ impl Follower {
     /// The trace says that the thread is at this address, and was not followed there.
     pub fn resume(&mut self, graph: &mut Graph<'_>, address: u64, bitness: Option<u8>) {
         let Some(rest) = self.rest else { return };
-        let entry = Entry { address, space: self.space, bitness };
+        let entry = Entry { address, space: graph.view_of(self.space).space(), bitness };
         let state = match rest {
             Rest::Open(open) if graph.address(open) == address => open,
             _ => {
@@ -427,7 +430,7 @@ impl Follower {
         if graph.place(state).validity.contains(self.now_ns) {
             return false;
         }
-        let current = graph.reenter(state, self.space, self.now_ns);
+        let current = graph.reenter(state, self.now_ns);
         if returned == 0 {
             self.track.steps.extend(Rest::Open(state).leave_for(graph, current));
         }
@@ -443,7 +446,7 @@ impl Follower {
             self.rest = Some(Rest::Closed(Cause::Start));
             self.lose(graph, GapReason::ReturnWithoutCall);
         } else {
-            cursor.state = graph.reenter(cursor.state, self.space, self.now_ns);
+            cursor.state = graph.reenter(cursor.state, self.now_ns);
             self.track.steps.push(graph.arrive(cause, cursor.state));
         }
     }

@@ -10,6 +10,7 @@ use super::driver::Consumer;
 use super::piece::GapReason;
 use super::step::{Arrival, Cause, Run, RunId, Step, StepId, Steps, Target};
 use super::tokens::Targets;
+use crate::code::{Relocation, Relocations};
 use crate::{CodeAddress, Recording, SpaceId, Validity};
 
 /// A position in a block that is loaded at an address.
@@ -31,6 +32,35 @@ pub(super) struct Entry {
     pub address: u64,
     pub space: SpaceId,
     pub bitness: Option<u8>,
+}
+
+/// The space of a thread, as the graph knows it.
+#[derive(Clone, Copy)]
+pub(super) struct View<'r> {
+    pub own: SpaceId,
+    /// Set if it shares its code with others.
+    relocation: Option<&'r Relocation>,
+}
+
+impl View<'_> {
+    /// Of a space that shares nothing.
+    pub fn plain(own: SpaceId) -> Self {
+        Self { own, relocation: None }
+    }
+
+    /// The space of its entries.
+    pub fn space(self) -> SpaceId {
+        self.relocation.map_or(self.own, |_| SpaceId::SHARED)
+    }
+
+    /// The address in that space for one in the trace.
+    pub fn translate(self, address: u64) -> u64 {
+        self.relocation.map_or(address, |relocation| relocation.stand_in(address))
+    }
+
+    pub fn translate_back(self, address: u64) -> u64 {
+        self.relocation.map_or(address, |relocation| relocation.actual(address))
+    }
 }
 
 /// One version of the block at an entry.
@@ -70,12 +100,13 @@ pub(super) type Boundaries<'a> = &'a mut dyn Consumer;
 pub(super) struct Graph<'r> {
     pub recording: &'r Recording,
     pub steps: Steps,
-    pub targets: Box<Targets>,
+    pub targets: Targets,
     /// How many instructions all blocks have.
     pub instructions: u64,
     /// How much more disassembling and walking the current batch may take. Without a bound, a few
     /// bytes of trace that lead into huge blocks could take hours.
     pub allowance: u64,
+    relocations: Option<&'r Relocations>,
     reader: BlockReader,
     places: Vec<Place>,
     states: Vec<State>,
@@ -91,9 +122,10 @@ pub(super) struct Graph<'r> {
 }
 
 impl<'r> Graph<'r> {
-    pub fn new(recording: &'r Recording) -> Self {
+    pub fn new(recording: &'r Recording, relocations: Option<&'r Relocations>) -> Self {
         Self {
             recording,
+            relocations,
             steps: Steps::new(),
             targets: Targets::new(),
             instructions: 0,
@@ -109,6 +141,11 @@ impl<'r> Graph<'r> {
             returns: Vec::new(),
             return_ids: FxHashMap::default(),
         }
+    }
+
+    /// How the addresses in the trace of this space become those of entries.
+    pub fn view_of(&self, space: SpaceId) -> View<'r> {
+        View { relocation: self.relocations.and_then(|all| all.get(&space)), ..View::plain(space) }
     }
 
     pub fn spend(&mut self, work: u64) {
@@ -167,9 +204,19 @@ impl<'r> Graph<'r> {
     }
 
     /// Enters a fresh block at the instruction where `state` stands.
-    pub fn reenter(&mut self, state: StateId, space: SpaceId, time_ns: u64) -> StateId {
-        let entry = Entry { address: self.address(state), space, ..self.place(state).entry };
-        self.enter(entry, time_ns)
+    pub fn reenter(&mut self, state: StateId, time_ns: u64) -> StateId {
+        self.enter(Entry { address: self.address(state), ..self.place(state).entry }, time_ns)
+    }
+
+    /// The same at that run-time address in another space.
+    pub fn carry_over(
+        &mut self,
+        state: StateId,
+        [from, to]: [View<'_>; 2],
+        time_ns: u64,
+    ) -> StateId {
+        let address = to.translate(from.translate_back(self.address(state)));
+        self.enter(Entry { address, space: to.space(), ..self.place(state).entry }, time_ns)
     }
 
     /// The state after `position` instructions of the block that `state` lies in.

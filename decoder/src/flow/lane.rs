@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 
 use super::follower::{Follower, Shared};
+use super::graph::Graph;
 use super::leg::{Drafts, Leg};
 use super::piece::GapReason;
 use super::reader::{Item, Reader};
 use super::rules::{Rules, Status};
-use super::tokens::{Targets, Timing, Token};
+use super::tokens::{Timing, Token};
 use crate::{ItemBlock, Packet, Recording, Slice, Timer};
 
 /// How much of the trace's time is needed.
@@ -76,7 +77,7 @@ impl<'r> Lane<'r> {
                 self.finish_leg(shared, drafts);
             } else if self.unsynchronised.is_some() {
                 self.synchronise(shared, end);
-            } else if !self.read_tokens(&mut shared.engine.graph.targets, end) {
+            } else if !self.read_tokens(&mut shared.engine.graph, end) {
                 self.read_packet(shared);
             }
         }
@@ -118,7 +119,7 @@ impl<'r> Lane<'r> {
     }
 
     /// Queues a stretch of common packets. Returns whether there were any.
-    fn read_tokens(&mut self, targets: &mut Targets, end: u64) -> bool {
+    fn read_tokens(&mut self, graph: &mut Graph<'_>, end: u64) -> bool {
         if !self.follower.is_following()
             || !self.rules.is_plain()
             || self.reader.block != ItemBlock::Closed
@@ -127,6 +128,7 @@ impl<'r> Lane<'r> {
         }
         let has_versions =
             self.needs.versions && self.recording.space(self.follower.space).has_versions();
+        let view = graph.view_of(self.follower.space);
         let Self { follower, reader, rules, timer, needs, last_tick_ns, .. } = self;
         let (tokens, times) = follower.queues();
         let timing = (needs.ticks || needs.versions).then_some(|packet: &Packet| {
@@ -143,6 +145,7 @@ impl<'r> Lane<'r> {
                 _ => Timing::Skip,
             }
         });
+        let targets = &mut graph.targets.numbering(view);
         let read = tokens.fill(reader.bytes_before(end), &mut rules.last_ip, targets, timing);
         reader.skip(read);
         read > 0

@@ -67,6 +67,10 @@ fn is_disabled_ahead(mut reader: Reader<'_>) -> bool {
     }
 }
 
+fn translate(address: u64, follower: &Follower, shared: &Shared<'_, '_>) -> u64 {
+    shared.engine.graph.view_of(follower.space).translate(address)
+}
+
 fn is_flow(packet: &Packet) -> bool {
     use Packet::{Fup, Overflow, Psb, Tip, TipPgd, TipPge, Tnt};
     matches!(packet, Tnt { .. } | Tip(_) | TipPge(_) | TipPgd(_) | Fup(_) | Psb | Overflow)
@@ -102,7 +106,9 @@ impl Rules {
     ) {
         follower.expect_no_tokens(&mut shared.engine.graph);
         match status.map(|status| status.address) {
-            Some(Some(address)) => follower.feed(shared, Input::Reach(address)),
+            Some(Some(address)) => {
+                follower.feed(shared, Input::Reach(translate(address, follower, shared)));
+            }
             Some(None) if follower.is_following() => {
                 follower.lose(&mut shared.engine.graph, GapReason::Mismatch);
             }
@@ -138,6 +144,7 @@ impl Rules {
             _ => None,
         };
         self.last_ip = address.unwrap_or(self.last_ip);
+        let address = address.map(|address| translate(address, follower, shared));
         self.in_psb &= !is_flow(packet) || matches!(packet, Packet::Fup(_));
         if is_flow(packet)
             && !matches!(packet, Packet::Tnt { .. } | Packet::Tip(_) | Packet::Overflow)
@@ -192,6 +199,7 @@ impl Rules {
     /// Goes on where a PSB+ says the thread is. Its timing packets must have been read.
     pub fn start(&self, follower: &mut Follower, shared: &mut Shared<'_, '_>, status: &Status) {
         if let Some(address) = status.address {
+            let address = translate(address, follower, shared);
             follower.resume(&mut shared.engine.graph, address, self.bitness);
         }
     }

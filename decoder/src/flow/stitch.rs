@@ -2,7 +2,7 @@
 
 use super::follower::{Draft, HEAD_STEPS, Rest};
 use super::graph::{Entry, Graph, StateId};
-use super::piece::Event;
+use super::piece::{Event, Gap};
 use super::step::{Arrival, Cause, Step, StepId};
 use crate::SpaceId;
 
@@ -79,6 +79,11 @@ impl Seam {
             }
         }
 
+        for (_, event) in &mut draft.events {
+            if let Event::Gap(Gap { at: Some(at), .. }) = event {
+                at.address = graph.view_of(space).translate_back(at.address);
+            }
+        }
         if is_last {
             draft.steps.push(draft.end.close(graph));
         }

@@ -8,6 +8,7 @@ use super::graph::{Boundaries, Entry, Graph, ReturnId, StateId};
 use super::piece::GapReason;
 use super::step::{Arrival, RunId, Step, StepId};
 use crate::Validity;
+use crate::code::is_stand_in;
 
 /// Direct jumps consume nothing, so a cycle of them would be walked for ever.
 pub(super) const LONGEST_SILENT_WALK: usize = 100_000;
@@ -141,7 +142,9 @@ pub(super) fn walk(
 fn successors(entry: Entry, branch: Branch) -> (u64, u64) {
     let after = entry.address.wrapping_add(branch.end_offset.into());
     let direct = match entry.bitness {
-        Some(16 | 32) => (after as u32).wrapping_add_signed(branch.displacement).into(),
+        Some(16 | 32) if !is_stand_in(after) => {
+            (after as u32).wrapping_add_signed(branch.displacement).into()
+        }
         _ => after.wrapping_add_signed(branch.displacement.into()),
     };
     (after, direct)

@@ -8,6 +8,7 @@ mod limits;
 mod packets;
 mod random;
 mod scenarios;
+mod sharing;
 mod support;
 mod threads;
 mod time;

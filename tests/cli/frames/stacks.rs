@@ -86,7 +86,7 @@ pub fn renamed_frames_of(recording: &Path, rename: Rename<'_>) -> Frames {
     let symbols = Symbols::new(&recording, &SymbolOptions { symfs: None, debuginfod: None });
     let replay = |jobs: usize, needs: Needs| {
         let mut analysis = Analysis::new(&recording, &symbols);
-        analysis.jobs = jobs.try_into().unwrap();
+        (analysis.jobs, analysis.shares_code) = (jobs.try_into().unwrap(), jobs > 1);
         let collect = || Collector {
             analysis: &analysis,
             rename,

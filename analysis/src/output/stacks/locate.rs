@@ -29,6 +29,7 @@ impl AllFrames {
 
     fn by_another_pass(analysis: &Analysis<'_>) -> Self {
         let mut other = Analysis::new(analysis.recording, analysis.symbols);
+        other.shares_code = true;
         (other.jobs, other.scope.threads) = (analysis.jobs, analysis.scope.threads.clone());
         Self::new(analysis, &other.profile(&ProfileOptions { frames: false, ..Default::default() }))
     }

@@ -71,6 +71,11 @@ impl TraceOptions {
         (stable_ids || is_within).then_some(ProfileOptions { frames, time: false, stable_ids })
     }
 
+    /// Whether it prints run-time addresses, for which [`Analysis::shares_code`] must be off.
+    pub fn shows_addresses(&self) -> bool {
+        self.unit == Unit::Instructions || self.last.is_some()
+    }
+
     fn heading(&self) -> String {
         let (ids, columns) = match self.unit {
             Unit::Blocks => ("block_id exit ", "clock location exit kind source"),

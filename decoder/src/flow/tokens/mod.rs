@@ -1,15 +1,16 @@
 //! The common packets, stripped down to what the flow depends on.
 
+mod targets;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]
 mod wide;
 
-use rustc_hash::FxHashMap;
-
 use super::phrase::Phrase;
 use super::walker::{Bits, Input};
 use crate::{ItemBlock, Packet};
+use targets::Numbering;
+pub(super) use targets::Targets;
 
 /// The byte of a short TNT packet, a number for a TIP's target, or one of the two constants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,70 +38,6 @@ impl Token {
             Input::Tnt(bits) => Self::tnt(bits),
             _ => self,
         }
-    }
-}
-
-/// Numbers the targets of TIP packets.
-pub(super) struct Targets {
-    /// A direct-mapped cache of `tokens`: each entry is an address above its token.
-    recent: [i64; Self::RECENT],
-    tokens: FxHashMap<u64, Token>,
-    addresses: Vec<u64>,
-}
-
-impl Targets {
-    const RECENT: usize = 1 << 13;
-
-    pub fn new() -> Box<Self> {
-        let mut recent = [0; Self::RECENT];
-        // Zeros would stand for address 0 there.
-        recent[0] = 1 << 16;
-        Box::new(Self { recent, tokens: FxHashMap::default(), addresses: Vec::new() })
-    }
-
-    /// Once the numbers run out, TIPs to further targets are treated as rare packets.
-    pub fn is_full(&self) -> bool {
-        self.addresses.len() > usize::from(u16::MAX - Token::FIRST_TARGET)
-    }
-
-    pub fn input(&self, token: Token) -> Input {
-        match token.0.checked_sub(Token::FIRST_TARGET) {
-            Some(index) => {
-                Input::Tip { address: self.addresses[usize::from(index)], bitness: None }
-            }
-            None if token == Token::TICK => Input::Tick,
-            None => Input::Tnt(Bits(token.0 as u8 >> 1)),
-        }
-    }
-
-    #[inline(always)]
-    fn token(&mut self, address: u64) -> Option<Token> {
-        let index = (address ^ address >> 13) as usize % Self::RECENT;
-        let entry = self.recent[index];
-        if (entry >> 16) as u64 == address {
-            Some(Token(entry as u16))
-        } else {
-            self.number(address, index)
-        }
-    }
-
-    #[cold]
-    fn number(&mut self, address: u64, index: usize) -> Option<Token> {
-        let token = match self.tokens.get(&address) {
-            Some(&token) => token,
-            None if self.is_full() => return None,
-            None => {
-                let token = Token(Token::FIRST_TARGET + self.addresses.len() as u16);
-                self.addresses.push(address);
-                self.tokens.insert(address, token);
-                token
-            }
-        };
-        let entry = (address << 16) as i64 | i64::from(token.0);
-        if (entry >> 16) as u64 == address {
-            self.recent[index] = entry;
-        }
-        Some(token)
     }
 }
 
@@ -192,7 +129,7 @@ impl Queue {
         &mut self,
         bytes: &[u8],
         last_ip: &mut u64,
-        targets: &mut Targets,
+        targets: &mut Numbering<'_>,
         mut timing: Option<impl FnMut(&Packet) -> Timing>,
     ) -> usize {
         #[cfg(target_arch = "x86_64")]
@@ -208,7 +145,7 @@ impl Queue {
         &mut self,
         bytes: &[u8],
         last_ip: &mut u64,
-        targets: &mut Targets,
+        targets: &mut Numbering<'_>,
         mut timing: impl FnMut(&Packet) -> Timing,
     ) -> usize {
         let (mut read, mut end, mut ip) = (0, self.end, *last_ip);

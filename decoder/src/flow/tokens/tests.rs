@@ -4,6 +4,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::SpaceId;
+use crate::flow::graph::View;
 
 /// Mostly common packets. The rest are any bytes.
 fn packets() -> impl Strategy<Value = Vec<u8>> {
@@ -73,11 +75,12 @@ proptest! {
                 timings.extend((has_time && !matches!(verdict, Timing::Stop)).then_some(*packet));
                 verdict
             };
+            let numbering = &mut targets.numbering(View::plain(SpaceId(0)));
             while let more @ 1.. = match is_narrow {
-                true => queue.fill_narrow(&bytes[read..], &mut last_ip, &mut targets, &mut timing),
+                true => queue.fill_narrow(&bytes[read..], &mut last_ip, numbering, &mut timing),
                 false => {
                     let timing = has_time.then_some(&mut timing);
-                    queue.fill(&bytes[read..], &mut last_ip, &mut targets, timing)
+                    queue.fill(&bytes[read..], &mut last_ip, numbering, timing)
                 }
             } {
                 read += more;

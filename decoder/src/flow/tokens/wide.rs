@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 
 use arrayvec::ArrayVec;
 
-use super::{CAPACITY, Queue, Targets, Timing, Token, after_tip, tip_length};
+use super::{CAPACITY, Numbering, Queue, Timing, Token, after_tip, tip_length};
 use crate::{Packet, prefetch};
 
 const WIDTH: usize = 64;
@@ -75,7 +75,7 @@ impl Queue {
         &mut self,
         bytes: &[u8],
         last_ip: &mut u64,
-        targets: &mut Targets,
+        targets: &mut Numbering<'_>,
         timing: &mut Option<impl FnMut(&Packet) -> Timing>,
     ) -> usize {
         let is_supported = is_x86_feature_detected!("avx512vbmi2")
@@ -96,7 +96,7 @@ impl Queue {
         &mut self,
         bytes: &[u8],
         last_ip: &mut u64,
-        targets: &mut Targets,
+        targets: &mut Numbering<'_>,
         timing: &mut Option<impl FnMut(&Packet) -> Timing>,
     ) -> usize {
         let mut vectors = ArrayVec::new();

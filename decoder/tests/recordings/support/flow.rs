@@ -24,6 +24,8 @@ pub struct Flow {
     pub items: Vec<Item>,
     /// How many phrases the items came in.
     pub phrases: usize,
+    /// Where each gap with a known place lies.
+    pub gap_addresses: Vec<u64>,
     clock: usize,
 }
 
@@ -36,12 +38,18 @@ impl Flow {
         self.items.iter().flat_map(of_run).collect()
     }
 
+    pub fn gap_reasons(&self) -> impl Iterator<Item = &GapReason> {
+        self.items
+            .iter()
+            .filter_map(|item| if let Item::Gap(reason) = item { Some(reason) } else { None })
+    }
+
     pub fn has_gap(&self, reason: GapReason) -> bool {
-        self.items.contains(&Item::Gap(reason))
+        self.gap_reasons().any(|found| *found == reason)
     }
 
     pub fn gaps(&self) -> usize {
-        self.items.iter().filter(|item| matches!(item, Item::Gap(_))).count()
+        self.gap_reasons().count()
     }
 
     /// The value of each PTWRITE, and how many instructions ran before it.
@@ -126,7 +134,10 @@ impl Consumer for Collector<'_> {
                         }
                     }
                     flow.items.extend(event.map(|event| match *event {
-                        Event::Gap(ref gap) => Item::Gap(gap.reason.clone()),
+                        Event::Gap(ref gap) => {
+                            flow.gap_addresses.extend(gap.at.map(|at| at.address));
+                            Item::Gap(gap.reason.clone())
+                        }
                         Event::Exec => Item::Exec,
                         Event::PtWrite { value, ahead, .. } => {
                             Item::PtWrite { value, clock: flow.clock + ahead as usize }
