@@ -84,6 +84,19 @@ impl<'m, 'a, 'r> Live<'m, 'a, 'r> {
         functions.iter().fold(0, |any, function| any | counts[function.0 as usize]) != 0
     }
 
+    /// Moves the clock on to a timestamp, and returns the time that the thread has spent since
+    /// the last. The first after a gap dates the frames instead: the time before it is unknown.
+    #[inline(always)]
+    pub fn tick(&mut self, time_ns: u64, clock: &mut Cost) -> u64 {
+        let elapsed = time_ns.saturating_sub(clock.time_ns);
+        clock.time_ns += elapsed;
+        if self.machine.stack.has_time {
+            return elapsed;
+        }
+        self.with_machine(|machine| machine.date_frames(clock.time_ns));
+        0
+    }
+
     /// Closes the frames that a return to `address` ends, if they are the newest.
     #[inline(always)]
     pub fn try_return(

@@ -125,18 +125,11 @@ impl<'a, 'r> Machine<'a, 'r> {
         self.stack.frames.last().expect("there is a floor")
     }
 
-    /// Moves the clock on to a timestamp, and returns the time that the thread has spent since
-    /// the last. The first after a gap dates the frames instead: the time before it is unknown.
-    #[inline]
-    pub fn tick(&mut self, time_ns: u64, clock: &mut Cost) -> u64 {
-        let elapsed = time_ns.saturating_sub(clock.time_ns);
-        clock.time_ns += elapsed;
-        if self.stack.has_time {
-            return elapsed;
-        }
+    /// Gives the open frames the first timestamp since the flow began or broke off.
+    #[cold]
+    pub(super) fn date_frames(&mut self, time_ns: u64) {
         self.stack.has_time = true;
-        self.stack.frames.iter_mut().for_each(|frame| frame.start.time_ns = clock.time_ns);
-        0
+        self.stack.frames.iter_mut().for_each(|frame| frame.start.time_ns = time_ns);
     }
 
     /// Applies any effect of a run but [`After::Irregular`].

@@ -36,7 +36,7 @@ impl<O: Observer> Worker<'_, '_, O> {
     ) -> Option<(StepId, bool)> {
         #[cfg(target_arch = "x86_64")]
         #[allow(unsafe_code, reason = "it picks instructions at run time")]
-        if O::ADDS_UP && is_x86_feature_detected!("avx2") {
+        if is_x86_feature_detected!("avx2") {
             // SAFETY: the processor has the feature.
             return unsafe { self.play_with_avx2(ids, times, steps) };
         }
@@ -76,10 +76,10 @@ impl<O: Observer> Worker<'_, '_, O> {
                 let Some(&id) = rest.next() else { break 'steps None };
                 prefetch_ahead(known, rest.as_slice());
                 let Known { meaning, memo } = &mut known[id.0 as usize];
-                if !O::ADDS_UP || !meaning.effect.is_none() || frame.is_hidden() {
+                if !meaning.effect.is_none() || frame.is_hidden() {
                     break (id, meaning, memo);
                 }
-                observer.step(memo, frame, &sum);
+                observer.step(memo, frame, &Cost { time_ns: clock.time_ns, ..sum });
                 meaning.advance(&mut sum);
             };
             *clock = Cost { time_ns: clock.time_ns, ..sum };
@@ -105,11 +105,9 @@ impl<O: Observer> Worker<'_, '_, O> {
             match last {
                 After::Nothing => {}
                 After::Tick => {
-                    let (time_ns, mut later) = (times.next().copied().unwrap_or(0), *clock);
-                    let elapsed_ns = live.with_machine(|it| it.tick(time_ns, &mut later));
-                    clock.time_ns = later.time_ns;
+                    let elapsed_ns = live.tick(times.next().copied().unwrap_or(0), clock);
                     if !live.top().is_hidden() {
-                        observer.tick(id, elapsed_ns, live.top(), &later);
+                        observer.tick(id, elapsed_ns, live.top(), clock);
                     }
                 }
                 _ => after(&mut live, effect, id, steps, clock, observer),

@@ -147,7 +147,7 @@ impl Skeleton {
                                 &mut (),
                             );
                         }
-                        Part::Tick => _ = machine.tick(clock.time_ns, &mut clock),
+                        Part::Tick => _ = Live::new(machine).tick(clock.time_ns, &mut clock),
                         Part::End => machine.end(&clock, &mut ()),
                     }
                 }
