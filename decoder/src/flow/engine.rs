@@ -22,12 +22,13 @@ pub(super) struct Engine<'r> {
     runs: Vec<RunId>,
     /// How many more steps the batch's slices may make than their sizes allow.
     pub spare_steps: usize,
+    size_before_batch: usize,
     /// It has run out of its allowance, and remembers the failures that followed.
     is_spoilt: bool,
 }
 
 impl<'r> Engine<'r> {
-    /// Past this many transitions or states an engine is replaced, which bounds memory. A C++
+    /// Short of this many transitions or states an engine is replaced, which bounds memory. A C++
     /// compiler needs about half as many.
     const LIMIT: usize = 1 << 20;
 
@@ -44,6 +45,7 @@ impl<'r> Engine<'r> {
             rare: FxHashMap::default(),
             runs: Vec::new(),
             spare_steps: 0,
+            size_before_batch: 0,
             is_spoilt: false,
         }
     }
@@ -52,15 +54,21 @@ impl<'r> Engine<'r> {
     pub fn begin_batch(&mut self, bytes: u64) {
         self.graph.allowance = (1 << 27) + 64 * bytes;
         self.spare_steps = 1 << 24;
+        self.size_before_batch = self.size();
     }
 
     pub fn end_batch(&mut self) {
         self.is_spoilt |= std::mem::replace(&mut self.graph.allowance, u64::MAX) == 0;
     }
 
-    pub fn is_full(&self) -> bool {
+    fn size(&self) -> usize {
         let transitions = self.graph.steps.step_count().max(self.table.used() + self.rare.len());
-        transitions.max(self.graph.state_count()) > Self::LIMIT
+        transitions.max(self.graph.state_count())
+    }
+
+    /// Whether another batch like the latest would take it past its limit.
+    pub fn is_full(&self) -> bool {
+        2 * self.size() - self.size_before_batch > Self::LIMIT
             || self.graph.instructions > 64 * Self::LIMIT as u64
             || self.graph.targets.is_full()
             || self.is_spoilt
