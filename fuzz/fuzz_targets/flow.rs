@@ -27,7 +27,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (recording, ticks) = (file.open(), choice & 16 != 0);
     let decode = |phrasing| {
         let (slice_bytes, batch_bytes) = (0, 1);
-        let options = DecodeOptions { ticks, phrasing, slice_bytes, batch_bytes, ..Default::default() };
+        let options =
+            DecodeOptions { ticks, phrasing, slice_bytes, batch_bytes, ..Default::default() };
         decode_flows(&recording, &options, 1).remove(0)
     };
     let plain = decode(Phrasing::None);
