@@ -143,10 +143,10 @@ impl<'a, 'r> Machine<'a, 'r> {
             After::JumpToStub => self.pend(edge, Link::Tail, self.top().return_address),
             After::TailCall => self.tail_call(edge, function, clock, observer),
             After::Forward => self.forward(function, clock, observer),
-            After::Resolve => self.resolve(function, &{ *clock }, observer),
+            After::Resolve => self.resolve(function, clock, observer),
             After::Stray => {
                 if let Some(index) = self.in_tail_chain(function) {
-                    self.close_above(index, &{ *clock }, observer);
+                    self.close_above(index, clock, observer);
                 }
             }
         }
@@ -237,7 +237,7 @@ impl<'a, 'r> Machine<'a, 'r> {
         if self.is_pending() {
             self.replace_top(function, clock, observer);
         } else {
-            self.enter_unseen(function, &{ *clock }, observer);
+            self.enter_unseen(function, clock, observer);
         }
     }
 
@@ -252,7 +252,7 @@ impl<'a, 'r> Machine<'a, 'r> {
         if matches!(self.top().link, Link::Call | Link::Tail) {
             self.replace_top(function, clock, observer);
         } else {
-            self.enter_unseen(function, &{ *clock }, observer);
+            self.enter_unseen(function, clock, observer);
         }
     }
 
@@ -292,7 +292,7 @@ impl<'a, 'r> Machine<'a, 'r> {
             && let Some(index) = self.in_tail_chain(function)
             && self.stack.frames[index].link == Link::Tail
         {
-            self.close_above(index - 1, &{ *clock }, observer);
+            self.close_above(index - 1, clock, observer);
         }
         self.open(edge, function, Link::Tail, self.top().return_address, clock, observer);
     }

@@ -133,22 +133,17 @@ impl Skeleton {
                 };
                 for bone in &self.bones[std::mem::replace(&mut first_bone, end)..end] {
                     let mut clock = absolute(bone.clock);
+                    let effect = |id: StepId| &known[id.0 as usize].meaning.effect;
+                    let live = &mut Live::new(machine);
                     match bone.part {
-                        Part::Before(id) | Part::After(id) => {
-                            let is_before = matches!(bone.part, Part::Before(_));
-                            let apply = if is_before { before } else { after };
-                            let effect = &known[id.0 as usize].meaning.effect;
-                            apply(
-                                &mut Live::new(machine),
-                                effect,
-                                id,
-                                batch.steps,
-                                &clock,
-                                &mut (),
-                            );
+                        Part::Before(id) => {
+                            before(live, effect(id), id, batch.steps, &clock, &mut ())
                         }
-                        Part::Tick => _ = Live::new(machine).tick(clock.time_ns, &mut clock),
-                        Part::End => machine.end(&clock, &mut ()),
+                        Part::After(id) => {
+                            after(live, effect(id), id, batch.steps, &clock, &mut ())
+                        }
+                        Part::Tick => _ = live.tick(clock.time_ns, &mut clock),
+                        Part::End => live.with_machine(|it| it.end(&clock, &mut ())),
                     }
                 }
                 machine.stack.clock = absolute(total);
