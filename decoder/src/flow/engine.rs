@@ -50,7 +50,7 @@ impl<'r> Engine<'r> {
         }
     }
 
-    /// Bounds the work on a batch of this much trace. A compiler's takes a hundredth of that.
+    /// Bounds the work on a batch of this much trace.
     pub fn begin_batch(&mut self, bytes: u64) {
         self.graph.allowance = (1 << 27) + 64 * bytes;
         self.spare_steps = 1 << 24;
